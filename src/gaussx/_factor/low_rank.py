@@ -1,0 +1,139 @@
+"""Low rank on top of any structure, by the Woodbury identity."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._kernels.arrays import (
+    diagonal_of,
+    dot,
+    epsilon,
+    mend_cancellation,
+    plus_diagonal,
+    rarely,
+    sym,
+)
+from .._kernels.cholesky import cholesky_factor
+from .._kernels.derivatives import frozen
+from .._kernels.roots import update_root
+from .._operators.base import Operator, Sum, add_all
+from .._operators.diagonal import Diagonal
+from .._operators.low_rank import Outer
+from .._operators.normalise import split_low_rank
+from .base import Factorization
+from .dense import LU, Cholesky, factor_matrix
+from .diagonal import Elementwise
+from .inverse import inverse_of
+from .semiseparable import Semiseparable
+from .table import Terms, factor
+
+
+class Woodbury(Factorization):
+    """K = B + UCVᵀ, through the k×k capacitance M = I + VᵀB⁻¹UC. It never inverts C."""
+
+    base: Factorization
+    outer: Outer
+    capacitance: Cholesky | LU
+
+    def expanded(self) -> Operator:
+        return Sum(self.base, self.outer)
+
+    def _project(self, x: Float[Array, "n c"]) -> Float[Array, "k c"]:
+        return dot(x.T, self.outer.right).T
+
+    def _spread(self, v: Float[Array, "k c"]) -> Float[Array, "n c"]:
+        return dot(self.outer.U, self.outer.weigh(v))
+
+    def _weights(self, b: Float[Array, "n c"]) -> Float[Array, "k c"]:
+        """VᵀK⁻¹b."""
+        return self.capacitance.apply_inverse(self._project(self.base.apply_inverse(b)))
+
+    def apply_inverse(self, b: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        v = self._weights(b)
+        x = self.base.apply_inverse(b - self._spread(v))
+        # That difference cancels where B is small. The residual it leaves is UC(v − Vᵀx),
+        # and K⁻¹UC = B⁻¹UCM⁻¹ removes it with no difference of its own.
+        correction = self.capacitance.apply_inverse(v - self._project(x))
+        return x + self.base.apply_inverse(self._spread(correction))
+
+    def mahalanobis(self, b: Float[Array, "n c"]) -> Float[Array, " c"]:
+        if not self.definite:
+            return super().mahalanobis(b)
+        v = self._weights(b)  # The two terms below do not cancel if the weights are positive.
+        return self.base.mahalanobis(b - self._spread(v)) + (v * self.outer.weigh(v)).sum(0)
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        return self.base.log_abs_det() + self.capacitance.log_abs_det()
+
+    def _correction(self) -> Outer:
+        """K⁻¹ − B⁻¹."""
+        core = -self.outer.weigh(self.capacitance.inverse_matrix())
+        left = self.base.apply_inverse(self.outer.U)
+        if self.definite:
+            return Outer(left, sym(core))
+        return Outer(left, core, factor(self.base.T, False).apply_inverse(self.outer.right))
+
+    def inverse(self) -> Operator:
+        return Sum(inverse_of(self.base), self._correction())
+
+    def inverse_matrix(self) -> Float[Array, "n n"]:
+        return self.apply_inverse(jnp.eye(self.shape[0], dtype=self.dtype))
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        scale = self.base.inverse_diagonal()
+        difference = scale + self._correction().main_diagonal()
+        return mend_cancellation(difference, scale, self.outer.rank, self.mahalanobis)
+
+    def cholesky(self) -> Operator | None:
+        if isinstance(self.base, Elementwise):
+            return Semiseparable.of(self.base.main_diagonal(), self.outer)
+        return None
+
+    def sqrt(self) -> Operator | None:
+        if not (isinstance(self.base, Elementwise) and self.base.operator.is_scalar):
+            return None
+        U, scale = self.outer.U, jnp.sqrt(self.base.operator.values)
+        core = update_root(self.base.gram(U), self.outer.core_matrix())
+        return Sum(Diagonal(scale, len(U)), Outer(U, core / scale))
+
+    def describe(self) -> list[str]:
+        text = f"Woodbury with rank k = {self.outer.rank}: k solves with the base, O(nk² + k³)"
+        return self.node(text, self.base.describe())
+
+
+def _stays_definite(gram: Float[Array, "k k"], outer: Outer) -> Bool[Array, ""]:
+    """Whether B + UCUᵀ is positive definite, given that B is: whether I + RᵀCR is, RRᵀ = G."""
+    gram, outer = frozen((gram, outer))
+    assert outer.core is not None
+
+    def check() -> Array:
+        scales = jnp.sqrt(diagonal_of(gram))[:, None]
+        values, vectors = jnp.linalg.eigh(jnp.where(gram == 0, 0, gram / (scales * scales.T)))
+        R = scales * vectors * jnp.sqrt(jnp.maximum(values, 0))[None]
+        return cholesky_factor(plus_diagonal(dot(R.T, outer.weigh(R)), 1.0)).ok()
+
+    if outer.core.ndim == 2:
+        return check()
+    return rarely((outer.core < 0).any(), check, lambda: jnp.array(True))
+
+
+def low_rank_rule(terms: Terms, definite: bool) -> Factorization | None:
+    outer, rest = split_low_rank(terms)
+    if outer is None:
+        return None
+    size = outer.shape[0]
+    if 2 * outer.rank >= size:  # Dense costs no more, and it allows a singular base.
+        note = f"rank {outer.rank} is at least n/2, so "
+        return factor_matrix(add_all(terms).as_matrix(), definite, note)
+    base = factor(add_all(rest or [Diagonal(jnp.zeros((), outer.dtype), size)]), definite)
+    if outer.rank == 0:
+        return base
+    symmetric = outer.V is None and (base.definite or isinstance(base, Elementwise))
+    gram = base.gram(outer.U) if symmetric else dot(outer.right.T, base.apply_inverse(outer.U))
+    capacitance = factor_matrix(
+        plus_diagonal(outer.T.weigh(gram.T).T, 1.0), definite and outer.core is None
+    )
+    # If round-off swamps the identity in M, the results would be finite and meaningless.
+    ok = base.ok & capacitance.ok & (capacitance.headroom() > 8 * epsilon(gram))
+    if definite and outer.core is not None:
+        ok &= _stays_definite(gram, outer)
+    return Woodbury(ok, base, outer, capacitance, definite=definite)

@@ -1,0 +1,79 @@
+"""A structured covariance with some rows and columns left out."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._kernels.arrays import unit_columns
+from .._operators.arguments import check_dense, split_indices
+from .._operators.congruence import Submatrix
+from .base import Factorization
+from .dense import Cholesky, factor_matrix
+from .table import SMALL, Terms, factor
+
+
+class Marginal(Factorization):
+    """K_oo, from a factorisation of all of K and of Λ_mm, where Λ = K⁻¹ and m are left out."""
+
+    parent: Factorization
+    kept: Int[Array, " r"]
+    dropped: Int[Array, " m"]
+    corner: Cholesky
+
+    def expanded(self) -> Submatrix:
+        return Submatrix(self.parent, self.kept)
+
+    def _complete(self, b: Float[Array, "r k"]) -> Float[Array, "n k"]:
+        """`b`, with its conditional mean in the rows left out. Λ maps that to zero there."""
+        full = self.expanded().embed(b)
+        fill = self.corner.apply_inverse(self.parent.apply_inverse(full)[self.dropped])
+        return full.at[self.dropped].add(-fill)
+
+    def apply_inverse(self, b: Float[Array, "r k"]) -> Float[Array, "r k"]:
+        return self.parent.apply_inverse(self._complete(b))[self.kept]
+
+    def mahalanobis(self, b: Float[Array, "r k"]) -> Float[Array, " k"]:
+        return self.parent.mahalanobis(self._complete(b))
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        return self.parent.log_abs_det() + self.corner.log_abs_det()
+
+    def inverse_diagonal(self) -> Float[Array, " r"]:
+        units = unit_columns(self.parent.shape[0], self.dropped, self.dtype)
+        cross = self.parent.apply_inverse(units)[self.kept]
+        return self.parent.inverse_diagonal()[self.kept] - self.corner.mahalanobis(cross.T)
+
+    def describe(self) -> list[str]:
+        text = f"m = {len(self.dropped):,} entries left out: m solves, and O(m³), on top of"
+        return self.node(text, self.parent.describe())
+
+
+def _inverse_entries(F: Factorization, idx: Int[Array, " m"]) -> Float[Array, "m m"]:
+    """(K⁻¹)[idx][:, idx], solving for few enough columns at a time to bound the memory."""
+    size = F.shape[0]
+    rounds = -(-len(idx) * size // 2**22)
+
+    def rows(chunk: Array) -> Array:
+        return F.apply_inverse(unit_columns(size, chunk, F.dtype))[idx].T
+
+    if rounds <= 1:
+        return rows(idx)
+    chunks = jnp.resize(idx, (min(rounds, len(idx)), -(-len(idx) // rounds)))
+    return lax.collapse(lax.map(jax.checkpoint(rows), chunks), 0, 2)[: len(idx)]
+
+
+def marginal_rule(terms: Terms, definite: bool) -> Factorization | None:
+    match terms:
+        case [Submatrix() as op]:
+            kept, size = op.shape[0], op.parent.shape[0]
+        case _:
+            return None
+    check_dense(min(kept, size - kept), f"keeping {kept:,} of {size:,} rows of this structure")
+    if kept <= size - kept or size <= SMALL:
+        return factor_matrix(op.as_matrix(), definite, "few entries are kept, so ")
+    if not definite:
+        return None
+    parent, dropped = factor(op.parent, True), split_indices(op.idx, size)[1]
+    corner = Cholesky.of(_inverse_entries(parent, dropped))
+    return Marginal(parent.ok & corner.ok, parent, op.idx, dropped, corner)

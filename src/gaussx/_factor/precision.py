@@ -1,0 +1,178 @@
+"""K⁻¹ and K⁻¹ + M, without inverting K.
+
+A prior covariance is often singular to working precision while the posterior is well
+behaved, so these rules use K only in products and in sums such as K + M⁻¹.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, sym
+from .._kernels.derivatives import frozen
+from .._operators.arguments import check_dense
+from .._operators.base import Operator, Scaled, Sum, add_all
+from .._operators.dense import Dense
+from .._operators.diagonal import Diagonal
+from .._operators.low_rank import Outer
+from .._operators.normalise import is_dense, normalise, split_low_rank
+from .base import Factorization, Root, unwrapped
+from .dense import LU, name_terms
+from .eigenbases import has_bases
+from .inverse import Inverse, inverse_of
+from .roots import root, side_by_side
+from .square_roots import sqrt_of
+from .table import SMALL, Terms, factor
+
+
+class Inverted(Factorization):
+    """K⁻¹. A solve is a product with K, which therefore may be singular."""
+
+    inner: Factorization
+
+    def expanded(self) -> Operator:
+        return Inverse(self.inner)
+
+    def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return self.inner.matmul(b)
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        return nan_unless(self.inner.ok, -self.inner.log_abs_det())
+
+    def inverse(self) -> Operator:
+        return self.inner
+
+    def inverse_root(self) -> Root:
+        return root(self.inner)
+
+    def sqrt(self) -> Operator:
+        return Inverse(sqrt_of(self.inner))
+
+    def describe(self) -> list[str]:
+        return self.node("the inverse of", self.inner.describe())
+
+
+class Harmonic(Factorization):
+    """K⁻¹ + R⁻¹ = R⁻¹ (K + R) K⁻¹."""
+
+    K: Operator
+    R: Operator
+    both: Factorization
+
+    def expanded(self) -> Operator:
+        return Sum(Inverse(self.K), Inverse(self.R))
+
+    def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return self.K.matmul(self.both.apply_inverse(self.R.matmul(b)))
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        K, R = factor(self.K, self.definite), factor(self.R, self.definite)
+        return nan_unless(K.ok & R.ok, self.both.log_abs_det() - K.log_abs_det() - R.log_abs_det())
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        if not isinstance(self.R, Diagonal):
+            return super().inverse_diagonal()
+        noise = self.R.main_diagonal()
+        share = 1 - noise * self.both.inverse_diagonal()
+        return nan_unless((abs(share) > 64 * epsilon(share)).all(), noise * share)
+
+    def inverse_root(self) -> Root:
+        # A draw from the prior, moved as if a draw of the data had been observed.
+        prior, noise = root(self.K), root(self.R)
+        data = side_by_side([prior, noise])
+
+        def apply(z: Array) -> Array:
+            shift = self.K.matmul(self.both.apply_inverse(data.apply(z)))
+            return prior.apply(z[: prior.width]) - shift
+
+        return Root(data.width, apply)
+
+    def describe(self) -> list[str]:
+        return self.node("K⁻¹ + R⁻¹, through K + R", self.both.describe())
+
+
+def _keeps_structure(K: Operator, R: Operator) -> bool:
+    """Whether K + R, low rank apart, merges into one term or has a basis on each axis."""
+    terms = split_low_rank(normalise(unwrapped(Sum(K, R))))[1]
+    return len(terms) <= 1 or has_bases(terms)
+
+
+def _semidefinite(K: Operator) -> Bool[Array, ""]:
+    """Whether K is positive semi-definite up to round-off."""
+    K = frozen(K)
+    size, variances = K.shape[0], K.main_diagonal()
+    scale = abs(variances).max(initial=0) * size**0.5
+    shift = Diagonal(epsilon(scale) ** 0.5 * scale + jnp.finfo(scale.dtype).tiny, size)
+    return factor(Sum(K, shift), True).ok
+
+
+def _inverted(K: Operator, definite: bool, ok: Array | bool = True) -> Inverted:
+    inner = factor(K, definite)
+    usable = inner.ok if definite else jnp.array(True)
+    if definite and _keeps_structure(K, Diagonal(jnp.ones((), K.dtype), K.shape[0])):
+        usable = rarely(~inner.ok, lambda: _semidefinite(K), lambda: inner.ok)
+    return Inverted(usable & ok, inner, definite=definite)
+
+
+def _split(terms: Terms) -> tuple[Operator, Array, Terms] | None:
+    """K, c and the terms of M, if the terms are cK⁻¹ + M."""
+    for term in terms:
+        inverse, c = (term.operator, term.scalar) if isinstance(term, Scaled) else (term, 1.0)
+        if (K := inverse.inverted()) is not None:
+            return K, jnp.asarray(c, term.dtype), [other for other in terms if other is not term]
+    return None
+
+
+def _through_lu(K: Operator, c: Array, M: Operator, definite: bool) -> Factorization:
+    """(cK⁻¹ + M)⁻¹ = (cI + KM)⁻¹K, whatever the signs and ranks of K and M."""
+    prior = K.as_matrix()
+    matrix = plus_diagonal(M.T.matmul(prior.T).T, c)
+    lu = LU.of(matrix)
+    covariance = lu.apply_inverse(prior)
+    if not definite:
+        return _inverted(Dense(covariance), False, lu.ok)
+    positive = jnp.linalg.slogdet(frozen(matrix))[0] > 0
+    return _inverted(Dense(sym(covariance)), True, lu.ok & positive)
+
+
+def dense_precision_rule(terms: Terms, definite: bool) -> Factorization | None:
+    if (split := _split(terms)) is None or not split[2]:
+        return None
+    K, c, others = split
+    outer, rest = split_low_rank(others)
+    size = K.shape[0]
+    if (
+        size <= SMALL
+        or (outer is not None and 2 * outer.rank >= size)
+        or (rest and any(is_dense(unwrapped(op)) for op in [K, *rest]))
+    ):
+        return _through_lu(K, c, add_all(others), definite)
+    return None
+
+
+def precision_rule(terms: Terms, definite: bool) -> Factorization | None:
+    if (split := _split(terms)) is None:
+        return None
+    unscaled, c, others = split
+    K = unscaled.scaled(1 / c)
+    if not others:
+        return _inverted(K, definite)
+    M = add_all(others)
+    outer, rest = split_low_rank(normalise(unwrapped(K)))
+    if outer is not None and rest and outer.V is None and definite and isinstance(M, Diagonal):
+        # With K = B + UCUᵀ, the inverse is again low rank, on top of (B⁻¹ + M)⁻¹.
+        base = factor(Sum(Inverse(add_all(rest)), M), True)
+        U = outer.U - base.apply_inverse(M.matmul(outer.U))
+        capacitance = LU.of(plus_diagonal(outer.weigh(dot(U.T, M.matmul(outer.U))), 1.0))
+        core = sym(capacitance.apply_inverse(outer.core_matrix()))
+        return _inverted(Sum(inverse_of(base), Outer(U, core)), True, base.ok & capacitance.ok)
+    R = Diagonal(1 / M.values, M.size) if isinstance(M, Diagonal) else M.inverted()
+    if R is None or not _keeps_structure(K, R):
+        check_dense(
+            K.shape[0], f"the inverse of {name_terms(normalise(K))}, plus {name_terms(others)}"
+        )
+        return _through_lu(unscaled, c, M, definite)
+    both = factor(Sum(K, R), definite)
+    ok = both.ok & factor(R, definite).ok
+    if definite and _keeps_structure(K, Diagonal(c, K.shape[0])):
+        ok &= _semidefinite(K)
+    return Harmonic(ok, K, R, both, definite=definite)

@@ -1,0 +1,84 @@
+"""Block matrices, by the Schur complement of the first block."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._operators.base import Operator, Product, Sum
+from .._operators.block import Block
+from .._operators.congruence import Congruence
+from .._operators.normalise import diagonal, is_dense, simplify
+from .base import Factorization, Root, verified
+from .dense import factor_matrix
+from .inverse import inverse_of
+from .roots import or_dense, root
+from .table import SMALL, Terms, factor
+
+
+class Schur(Factorization):
+    """[[A, B], [C, D]], from factorisations of A and of S = D − CA⁻¹B."""
+
+    operator: Block
+    A: Factorization
+    B: Operator
+    C: Operator
+    S: Factorization
+
+    def expanded(self) -> Operator:
+        return self.operator
+
+    def _eliminate(self, b: Float[Array, "n k"]) -> tuple[Array, Array]:
+        top, bottom = jnp.split(b, [self.A.shape[0]])
+        return top, bottom - self.C.matmul(self.A.apply_inverse(top))
+
+    def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        top, bottom = self._eliminate(b)
+        bottom = self.S.apply_inverse(bottom)
+        return jnp.vstack([self.A.apply_inverse(top - self.B.matmul(bottom)), bottom])
+
+    def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
+        if not self.definite:
+            return super().mahalanobis(b)
+        top, bottom = self._eliminate(b)
+        return self.A.mahalanobis(top) + self.S.mahalanobis(bottom)
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        return self.A.log_abs_det() + self.S.log_abs_det()
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        A = inverse_of(self.A)
+        left, right = simplify(Product(A, self.B)), simplify(Product(self.C, A))
+        top = self.A.inverse_diagonal() + diagonal(Product(left, inverse_of(self.S), right))
+        return jnp.concatenate([top, self.S.inverse_diagonal()])
+
+    def root(self) -> Root:
+        first, second = root(self.A), root(self.S)
+
+        def apply(z: Array) -> Array:
+            top = first.apply(z[: first.width])
+            mean = self.C.matmul(self.A.apply_inverse(top))
+            return jnp.vstack([top, mean + second.apply(z[first.width :])])
+
+        return or_dense(self, Root(first.width + second.width, apply))
+
+    def describe(self) -> list[str]:
+        return self.node(
+            "the first block and its Schur complement", self.A.describe(), self.S.describe()
+        )
+
+
+def schur_rule(terms: Terms, definite: bool) -> Factorization | None:
+    match terms:
+        case [Block() as op] if op.heights == op.widths:
+            (A, *right), *below = op.blocks
+        case _:
+            return None
+    all_dense = all(is_dense(row[i]) for i, row in enumerate(op.blocks))
+    if all_dense or (not definite and op.shape[0] <= SMALL):
+        return factor_matrix(op.as_matrix(), definite, "small or dense blocks, so ")
+    B, C = simplify(Block([right])), simplify(Block([row[:1] for row in below]))
+    D, first = Block([row[1:] for row in below]), factor(A, definite)
+    # With C = Bᵀ, a low-rank correction keeps its rank when it is read as symmetric.
+    correction = Congruence(C, inverse_of(first)) if definite else Product(C, inverse_of(first), B)
+    second = factor(Sum(D, -correction), definite)
+    F = Schur(first.ok & second.ok, op, first, B, C, second, definite=definite)
+    return F if definite else verified(F)

@@ -1,0 +1,1 @@
+"""Gaussian formulas, each written once on top of `_factor`."""

@@ -1,0 +1,89 @@
+"""The Gaussian log-density, with or without missing values."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from .._factor.base import Factorization
+from .._factor.table import factor
+from .._kernels.arrays import nan_unless
+from .._operators.arguments import as_mask, check_dense, numeric, promote, shaped
+from .._operators.base import Operator, OperatorLike, Sum, as_square
+from .._operators.compiled import compiled
+from .._operators.congruence import Submatrix, rescale, restrict
+from .._operators.dense import Dense
+from .._operators.diagonal import Diagonal
+from .arguments import as_mean
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def log_density(F: Factorization, residuals: Float[Array, "n k"]) -> Float[Array, " k"]:
+    """log N(r; 0, K) for each column r."""
+    terms = F.mahalanobis(residuals) + F.log_abs_det() + F.shape[0] * LOG_2PI
+    return nan_unless(F.ok, -0.5 * terms)
+
+
+def log_marginal_likelihood(
+    loc: ArrayLike, cov_operator: OperatorLike, y: ArrayLike, *, mask: ArrayLike | None = None
+) -> Float[Array, ""]:
+    """log N(y; loc, K) = −½ (rᵀK⁻¹r + log det K + n log 2π), with r = y − loc.
+
+    Args:
+        loc: The mean, of shape (n,), or a scalar.
+        cov_operator: K. It is read as its symmetric part, and gives NaN unless that is
+            positive definite.
+        y: The data, of shape (n,).
+        mask: Booleans of shape (n,), True where `y` was observed. The rest of `y` may be NaN.
+
+    It costs one factorisation, and its gradient about two more. A mask costs nothing on
+    dense, low-rank and block structures. On others, m missing values cost m solves and an
+    m×m factorisation, and the mask must be concrete: not an argument of a jitted function.
+
+    Example:
+        >>> K = [[2, 1], [1, 2]]
+        >>> print(f"{gaussx.log_marginal_likelihood(0, K, [1, 2]):.4f}")
+        -3.3872
+        >>> print(f"{gaussx.log_marginal_likelihood(0, K, [1, jnp.nan], mask=[True, False]):.4f}")
+        -1.5155
+    """
+    if mask is None:
+        return _log_likelihood(loc, cov_operator, y)
+    mask = numeric(mask, "mask")
+    observed = None if isinstance(mask, jax.core.Tracer) else np.flatnonzero(mask)
+    return _log_likelihood(loc, cov_operator, y, mask, observed)
+
+
+@compiled
+def _log_likelihood(
+    loc: ArrayLike,
+    cov_operator: OperatorLike,
+    y: ArrayLike,
+    mask: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+) -> Float[Array, ""]:
+    K = as_square(cov_operator, "cov_operator")
+    size = K.shape[0]
+    K, loc, y = promote((K, as_mean(loc, "loc", size), shaped(y, "y", (size,))))
+    residual = (y - loc)[:, None]
+    if mask is None:
+        return log_density(factor(K, True), residual)[0]
+
+    K, mask = K.symmetric_part(), jnp.asarray(as_mask(mask, "mask", size))
+    filled = rescale(K, mask.astype(y.dtype))
+    if observed is not None:
+        kept = restrict(K, jnp.asarray(observed))
+        if filled is None or not isinstance(kept, Submatrix):
+            return log_density(factor(kept, True), residual[observed])[0]
+    # Each missing value becomes an independent standard normal, observed at zero.
+    missing = (~mask).astype(y.dtype)
+    F = factor(Sum(filled or _fill_densely(K, 1 - missing), Diagonal(missing, size)), True)
+    return log_density(F, jnp.where(mask[:, None], residual, 0))[0] + 0.5 * LOG_2PI * missing.sum()
+
+
+def _fill_densely(K: Operator, scales: Float[Array, " n"]) -> Operator:
+    check_dense(K.shape[0], "this structure with a traced `mask` (a NumPy mask would keep it)")
+    return Dense(K.as_matrix()).rescaled(scales)

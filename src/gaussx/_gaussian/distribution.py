@@ -1,0 +1,198 @@
+"""`MultivariateNormal`: the Gaussian functions as methods of one pytree."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._factor.base import unwrapped
+from .._factor.inverse import Inverse
+from .._factor.roots import root
+from .._factor.table import factor
+from .._kernels.arrays import diagonal_of, nan_unless, nonnegative, plus_diagonal, sym, total
+from .._kernels.derivatives import frozen
+from .._operators.arguments import as_float, as_indices, promote, split_indices
+from .._operators.base import DIAGONAL, Operator, OperatorLike, Sum, as_square
+from .._operators.compiled import compiled
+from .._operators.congruence import Congruence, restrict
+from .._operators.declared import psd, undeclared
+from .._operators.dense import Dense
+from .._operators.low_rank import LowRankUpdate
+from .._operators.normalise import diagonal, is_dense
+from .arguments import as_data, as_design, as_mean, as_noise, standard_form
+from .conditioning import MANY, conditional
+from .density import LOG_2PI, log_density
+from .posterior import covariance_update, precision_update, valid_noise
+
+
+class MultivariateNormal(eqx.Module):
+    """N(loc, cov_operator), with `loc` of shape (n,) or a scalar.
+
+    It is a pytree that holds only its parameters, so it can be trained, vmapped, or carried
+    through `scan`. Each method keeps the structure of the covariance, and factorises it when
+    it needs to; pass `factorize(cov)` to do that once.
+
+    Example:
+        >>> prior = gaussx.MultivariateNormal(0, 4 * jnp.eye(2))
+        >>> posterior = prior.update(H=[[1, 0]], y=[5], noise=1)
+        >>> print(posterior.mean.round(4), posterior.variance.round(4))
+        [4. 0.] [0.8 4. ]
+    """
+
+    loc: Float[Array, " n"]
+    cov_operator: Operator
+
+    def __init__(self, loc: ArrayLike, cov_operator: OperatorLike):
+        cov = standard_form(as_square(cov_operator, "cov_operator"))
+        self.loc, self.cov_operator = promote((as_mean(loc, "loc", cov.shape[0]), cov))
+
+    @classmethod
+    def from_precision(cls, loc: ArrayLike, precision: OperatorLike) -> "MultivariateNormal":
+        """N(loc, precision⁻¹). `condition` and `update` then work on the precision.
+
+        Example:
+            >>> print(gaussx.MultivariateNormal.from_precision(0, 4 * jnp.eye(2)).variance)
+            [0.25 0.25]
+        """
+        return cls(loc, Inverse(standard_form(psd(as_square(precision, "precision")))))
+
+    @property
+    def mean(self) -> Float[Array, " n"]:
+        """The mean."""
+        return self.loc
+
+    @property
+    def variance(self) -> Float[Array, " n"]:
+        """The marginal variances. None is ever below zero."""
+        return _variance(self.cov_operator)
+
+    def log_prob(self, x: ArrayLike) -> Float[Array, "*batch"]:
+        """The log-density at `x` of shape (..., n), from one factorisation."""
+        return _log_prob(self.loc, self.cov_operator, x)
+
+    def sample(
+        self, key: PRNGKeyArray, sample_shape: int | Sequence[int] = ()
+    ) -> Float[Array, "*sample_shape n"]:
+        """Draws of shape (*sample_shape, n), differentiable in the mean and the covariance.
+
+        The covariance may be singular. In a sum of structured terms, each but the low-rank
+        ones must be positive semi-definite, since each is drawn separately.
+        """
+        shape = tuple(sample_shape) if isinstance(sample_shape, Sequence) else (sample_shape,)
+        return _sample(self.loc, self.cov_operator, key, shape)
+
+    def entropy(self) -> Float[Array, ""]:
+        """½ (n + n log 2π + log det K)."""
+        return _entropy(self.cov_operator)
+
+    def marginal(self, idx: ArrayLike | slice) -> "MultivariateNormal":
+        """The law of x[idx], for distinct indices in any order."""
+        idx = as_indices(idx, "idx", len(self.loc))
+        return _marginal(self.loc, self.cov_operator, idx)
+
+    def condition(self, obs_idx: ArrayLike | slice, obs_values: ArrayLike) -> "MultivariateNormal":
+        """The law of the other entries, given x[obs_idx] = obs_values. See `conditional`."""
+        return MultivariateNormal(*conditional(self.loc, self.cov_operator, obs_idx, obs_values))
+
+    def predict(self, A: OperatorLike, noise: OperatorLike = 0.0) -> "MultivariateNormal":
+        """The law of Ax + ε, where ε has variance `noise`: a scalar, a vector or an operator.
+
+        Its variances cost one product with K for each row of A, and no rows × rows matrix.
+        """
+        return _predict(self.loc, self.cov_operator, A, noise)
+
+    def update(self, H: OperatorLike, y: ArrayLike, noise: OperatorLike) -> "MultivariateNormal":
+        """The posterior after seeing y = Hx + ε, where ε has variance `noise`.
+
+        m observations cost m products with K and O(nm² + m³). If H is diagonal, or the prior
+        is in precision form, the update adds precisions instead; `noise` must then be positive.
+        """
+        return _update(self.loc, self.cov_operator, H, y, noise)
+
+    def constrain(self, A: OperatorLike, e: ArrayLike) -> "MultivariateNormal":
+        """The law given Ax = e, for independent rows of A. Its covariance is singular."""
+        return _constrain(self.loc, self.cov_operator, A, e)
+
+
+@compiled
+def _variance(cov: Operator) -> Array:
+    cov = undeclared(cov)
+    cov = cov.expanded() if isinstance(cov, LowRankUpdate) else cov
+    parts = [diagonal(part) for part in (cov.parts if isinstance(cov, Sum) else [cov])]
+    return nonnegative(total(parts), total(abs(part) for part in parts))
+
+
+@compiled
+def _log_prob(loc: Array, cov: Operator, x: ArrayLike) -> Array:
+    loc, cov, x = promote((loc, cov, as_float(x, "x")))
+    if x.shape[-1:] != cov.shape[:1] or loc.ndim != 1:
+        raise ValueError(f"`x` must have shape (..., {cov.shape[0]}), got {x.shape}.")
+    residuals = x.reshape(math.prod(x.shape[:-1]), len(loc)) - loc[None]
+    return log_density(factor(cov, True), residuals.T).reshape(x.shape[:-1])
+
+
+@partial(jax.jit, static_argnames="shape")
+def _sample(loc: Array, cov: Operator, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    R = root(cov)
+    draws = R.apply(jax.random.normal(key, (math.prod(shape), R.width), loc.dtype).T).T
+    return nan_unless(jnp.isfinite(draws).all(), draws + loc[None]).reshape(*shape, len(loc))
+
+
+@compiled
+def _entropy(cov: Operator) -> Array:
+    F = factor(cov, True)
+    return nan_unless(F.ok, 0.5 * (F.log_abs_det() + F.shape[0] * (1 + LOG_2PI)))
+
+
+@compiled
+def _marginal(loc: Array, cov: Operator, idx: Any) -> MultivariateNormal:
+    idx, _, ok = split_indices(idx, len(loc))
+    one = nan_unless(ok, jnp.ones((), loc.dtype))
+    part = restrict(cov.symmetric_part(), idx)
+    return MultivariateNormal(one * loc[idx], psd(part.scaled(one)))
+
+
+@compiled
+def _predict(loc: Array, cov: Operator, A: OperatorLike, noise: OperatorLike) -> MultivariateNormal:
+    A = as_design(A, "A", len(loc))
+    loc, K, A, R = promote((loc, cov, A, as_noise(noise, A.shape[0])))
+    one = nan_unless(valid_noise(R), jnp.ones((), loc.dtype))
+    spread = Congruence(A, psd(K).symmetric_part())
+    result = Sum(spread, psd(R.scaled(one)))
+    if A.shape[0] <= A.shape[1] and is_dense(unwrapped(K)):
+        matrix = sym(result.as_matrix())
+        lifted = result.main_diagonal() - diagonal_of(matrix)
+        result = Dense(plus_diagonal(matrix, frozen(jnp.where(diagonal_of(matrix) < 0, lifted, 0))))
+    return MultivariateNormal(one * A.matmul(loc[:, None])[:, 0], result)
+
+
+def _observation(loc: Array, cov: Operator, H: Operator, y: Array, noise: Any) -> tuple[Any, ...]:
+    loc, K, H, R, y = promote((loc, cov, H, as_noise(noise, H.shape[0]), y))
+    return loc, K.symmetric_part(), H, R.symmetric_part(), y
+
+
+@compiled
+def _update(
+    loc: Array, cov: Operator, H: OperatorLike, y: ArrayLike, noise: OperatorLike
+) -> MultivariateNormal:
+    H = as_design(H, "H", len(loc))
+    loc, K, H, R, y = _observation(loc, cov, H, as_data(y, "y", H.shape[0]), noise)
+    P = undeclared(K).inverted()
+    many = H.tags >= DIAGONAL or (H.shape[0] > MANY and not is_dense(H))
+    if P is None and many and not is_dense(unwrapped(K)):
+        P = Inverse(psd(K))
+    if P is None:
+        return MultivariateNormal(*covariance_update(loc, K, H, R, y))
+    return MultivariateNormal(*precision_update(loc, P, H, R, y))
+
+
+@compiled
+def _constrain(loc: Array, cov: Operator, A: OperatorLike, e: ArrayLike) -> MultivariateNormal:
+    A = as_design(A, "A", len(loc))
+    observation = _observation(loc, cov, A, as_mean(e, "e", A.shape[0]), 0.0)
+    return MultivariateNormal(*covariance_update(*observation))

@@ -1,0 +1,147 @@
+"""The law of x after seeing y = Hx + ε, in covariance form and in precision form."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._factor.base import Root, unwrapped
+from .._factor.dense import Cholesky
+from .._factor.inverse import Inverse
+from .._factor.roots import root, side_by_side
+from .._factor.table import factor
+from .._kernels.arrays import (
+    diagonal_of,
+    dot,
+    epsilon,
+    mend_cancellation,
+    nan_unless,
+    nonnegative,
+    sym,
+)
+from .._kernels.derivatives import frozen
+from .._operators.alias import Alias
+from .._operators.arguments import check_dense
+from .._operators.base import PSD, Operator, Sum, Tags
+from .._operators.congruence import Congruence
+from .._operators.declared import psd
+from .._operators.dense import Dense
+from .._operators.low_rank import Outer
+from .._operators.normalise import is_dense, simplify
+from .arguments import standard_form
+
+Moments = tuple[Float[Array, " n"], Operator]
+
+
+class Conditioned(Alias):
+    """K − WWᵀ: a structured prior after m observations. W = KHᵀL⁻ᵀ, and LLᵀ = HKHᵀ + R.
+
+    That difference cancels where the data are precise. So products, samples and the smallest
+    variances use the Joseph form (I − GH) K (I − GH)ᵀ + GRGᵀ, with the gain G = WL⁻¹.
+    """
+
+    K: Operator
+    H: Operator
+    R: Operator
+    W: Float[Array, "n m"]
+    innovation: Cholesky
+
+    def expanded(self) -> Operator:
+        return Sum(self.K, Outer(self.W, -jnp.ones(self.W.shape[1], self.W.dtype)))
+
+    @property
+    def tags(self) -> Tags:
+        return PSD
+
+    def transpose(self) -> Operator:
+        return self
+
+    def symmetric_part(self) -> Operator:
+        return self
+
+    def gain(self, residual: Float[Array, "m k"]) -> Float[Array, "n k"]:
+        """G · residual."""
+        return dot(self.W, self.innovation.substitute(residual))
+
+    def _pull_back(self, x: Float[Array, "n k"]) -> tuple[Array, Array]:
+        """(I − GH)ᵀx and Gᵀx."""
+        weights = self.innovation.substitute(dot(x.T, self.W).T, transpose=True)
+        return x - self.H.T.matmul(weights), weights
+
+    def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        rest, weights = self._pull_back(x)
+        spread = self.K.matmul(rest)
+        return spread - self.gain(self.H.matmul(spread) - self.R.matmul(weights))
+
+    def main_diagonal(self) -> Float[Array, " n"]:
+        def quadratic(x: Array) -> Array:
+            rest, weights = self._pull_back(x)
+            return (rest * self.K.matmul(rest)).sum(0) + (weights * self.R.matmul(weights)).sum(0)
+
+        prior = self.K.main_diagonal()
+        variance = mend_cancellation(prior - (self.W**2).sum(1), prior, self.W.shape[1], quadratic)
+        return nonnegative(variance, prior)
+
+
+@root.register
+def _(op: Conditioned) -> Root:
+    """A draw from the prior, moved as if a draw of the data had been observed."""
+    prior = root(op.K)
+    data = side_by_side([Root(prior.width, lambda z: op.H.matmul(prior.apply(z))), root(op.R)])
+    return Root(data.width, lambda z: prior.apply(z[: prior.width]) - op.gain(data.apply(z)))
+
+
+def settled(cov: Float[Array, "n n"], prior: Float[Array, " n"], ok: Bool[Array, ""]) -> Operator:
+    """A dense posterior covariance, in which what is known exactly has variance zero."""
+    variance = diagonal_of(cov)
+    known = variance <= (8 * epsilon(cov)) ** 2 * prior
+    cov = cov - frozen(jnp.where(known[:, None] | known[None], cov, 0))
+    return psd(Dense(nan_unless(ok & jnp.isfinite(nonnegative(variance, prior)).all(), cov)))
+
+
+def valid_noise(R: Operator) -> Bool[Array, ""]:
+    """Whether no noise variance is negative; HKHᵀ + R might hide one."""
+    return (R.main_diagonal() >= 0).all()
+
+
+def covariance_update(
+    mean: Float[Array, " n"], K: Operator, H: Operator, R: Operator, y: Float[Array, " m"]
+) -> Moments:
+    """The Kalman update. K and R may be singular, so long as HKHᵀ + R is not."""
+    count, size = H.shape
+    residual = y[:, None] - H.matmul(mean[:, None])
+    if is_dense(unwrapped(K)) or (count >= size and is_dense(H)):
+        prior = K.as_matrix()
+        cross = H.matmul(prior)
+        F = factor(Sum(Congruence(H, Dense(prior)), R), True)
+        ok, weights = F.ok & valid_noise(R), F.apply_inverse(cross)
+        plain = prior - dot(weights.T, cross)
+        joseph = plain - dot((H.matmul(plain.T) - R.matmul(weights)).T, weights)
+        mean = mean + dot(weights.T, residual)[:, 0]
+        return nan_unless(ok, mean), settled(sym(joseph), diagonal_of(prior), ok)
+    check_dense(count, f"{count:,} observations of this structure")
+    cross = K.matmul(H.T.as_matrix())
+    return observe(mean, K, H, R, cross, H.matmul(cross) + R.as_matrix(), residual)
+
+
+def observe(
+    mean: Float[Array, " n"],
+    K: Operator,
+    H: Operator,
+    R: Operator,
+    cross: Float[Array, "n m"],
+    innovation: Float[Array, "m m"],
+    residual: Float[Array, "m 1"],
+) -> Moments:
+    """The update of a structured prior, from KHᵀ and HKHᵀ + R."""
+    F = Cholesky.of(innovation)
+    cov = Conditioned(K, H, R, nan_unless(F.ok & valid_noise(R), F.substitute(cross.T).T), F)
+    return mean + cov.gain(residual)[:, 0], cov
+
+
+def precision_update(
+    mean: Float[Array, " n"], P: Operator, H: Operator, R: Operator, y: Float[Array, " m"]
+) -> Moments:
+    """The update that adds HᵀR⁻¹H to the precision P, which may be singular."""
+    weights = Inverse(psd(R))
+    P = standard_form(psd(simplify(Sum(P, Congruence(H.T, weights)))))
+    pull = H.T.matmul(weights.matmul(y[:, None] - H.matmul(mean[:, None])))
+    return mean + Inverse(P).matmul(pull)[:, 0], Inverse(P)

@@ -1,0 +1,1 @@
+"""Routines on plain arrays, with no knowledge of operators."""

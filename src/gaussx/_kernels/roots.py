@@ -1,0 +1,68 @@
+"""Matrix square roots whose derivatives are right at repeated and zero eigenvalues."""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .arrays import dot, epsilon, nan_unless, plus_diagonal, sym
+from .derivatives import frozen, implicit
+
+Eigen = tuple[Float[Array, " n"], Float[Array, "n n"]]
+
+
+def root_spectrum(values: Float[Array, "..."], size: int) -> Float[Array, "..."]:
+    """Square roots of eigenvalues: zero within round-off, all NaN if one is truly negative.
+
+    The margin below zero is wide, since a covariance is often a difference of larger ones.
+    """
+    eps, largest = epsilon(values), abs(values).max(initial=0)
+    roots = jnp.sqrt(jnp.where(values > math.sqrt(size) * eps * largest, values, 0))
+    return nan_unless((values >= -math.sqrt(eps) * largest).all(), roots)
+
+
+def symmetric_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The positive semi-definite S with S² equal to the symmetric part of `matrix`."""
+    values, vectors = jnp.linalg.eigh(frozen(matrix))
+    return _root((sym(matrix), (root_spectrum(values, len(matrix)), vectors)))
+
+
+def _root(at: tuple[Array, Eigen]) -> Array:
+    def value(at: tuple[Array, Eigen]) -> Array:
+        roots, vectors = at[1]
+        return sym(dot(vectors * roots[None], vectors.T))
+
+    def rule(at: tuple[Array, Eigen], moving: tuple[Array, Eigen]) -> Array:
+        # S dS + dS S = dK, which the eigenbasis solves with no difference of eigenvalues.
+        S, (roots, Q) = _root(at), at[1]
+        sums = roots[:, None] + roots[None]
+        weights = jnp.where(sums == 0, 0, 1 / sums)
+        return lax.custom_linear_solve(
+            lambda X: dot(S, X) + dot(X, S),
+            moving[0],
+            lambda _, X: dot(dot(Q, dot(dot(Q.T, X), Q) * weights), Q.T),
+            symmetric=True,
+        )
+
+    return implicit(value, rule, at)
+
+
+def update_root(gram: Float[Array, "k k"], core: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """The T with (I + UTUᵀ)² = I + UCUᵀ, from G = UᵀU and the symmetric, signed C.
+
+    T = C(I + √(I + GC))⁻¹. The root comes from the Denman-Beavers iteration, which is smooth
+    where G or C is singular. The result is NaN if I + UCUᵀ has a negative eigenvalue.
+    """
+    target = plus_diagonal(dot(gram, core), 1.0)
+    eye = jnp.eye(len(gram), dtype=target.dtype)
+
+    def step(pair: Array, _: None) -> tuple[Array, None]:
+        return 0.5 * (pair + jnp.linalg.inv(pair)[::-1]), None
+
+    # Each step halves a large root's error at worst: enough for eigenvalues up to 1/ε.
+    steps = jnp.finfo(target.dtype).nmant // 2 + 8
+    root = lax.scan(step, jnp.stack([target, eye]), length=steps)[0][0]
+    error = abs(dot(root, root) - target).max(initial=0)
+    converged = error <= math.sqrt(epsilon(root)) * (1 + abs(target).max(initial=0))
+    return nan_unless(converged, sym(jnp.linalg.solve((root + eye).T, core)))

@@ -1,0 +1,138 @@
+"""Turning what users pass into checked arrays of one float type."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+T = TypeVar("T")
+
+DENSE_LIMIT = 8192
+"""The largest n at which a structured operand may be treated as an n×n matrix."""
+
+
+class TooLargeError(ValueError):
+    """A structured operand has no rule, and is too large to treat as dense."""
+
+
+def check_dense(size: int, what: str) -> None:
+    """Refuse a dense step on `what` if it is above the limit."""
+    if size > DENSE_LIMIT:
+        raise TooLargeError(
+            f"No structured rule covers {what}, and its size {size:,} is above the limit of "
+            f"{DENSE_LIMIT:,} for a dense step. Pass op.as_matrix() to go dense on purpose, or, "
+            "if this is a covariance, declare it with gaussx.psd(op). gaussx.explain(op) shows "
+            "which rules apply."
+        )
+
+
+def numeric(x: Any, name: str) -> Array | np.ndarray:
+    """`x` as a JAX or NumPy array of real numbers or booleans, in its own dtype."""
+    if isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
+        x = jnp.asarray(x)
+    if not isinstance(x, jax.Array):
+        if hasattr(x, "todense"):
+            check_dense(max(x.shape), f"the sparse matrix `{name}`")
+            x = x.todense()
+        if np.ma.is_masked(x):
+            raise ValueError(f"`{name}` is a masked array. Pass its data, and `mask=` if needed.")
+        given = type(x).__name__
+        try:
+            x = np.asarray(x)
+            x = x.astype(float) if x.dtype == object else x  # As pandas' nullable types give.
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"`{name}` must be an array of numbers, got {given}: {error}") from None
+    if x.dtype.kind not in "fiub" and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"`{name}` must hold real numbers, got dtype {x.dtype}.")
+    return x
+
+
+def as_float(x: Any, name: str) -> Float[Array, "..."]:
+    """`x` as a float array. Integers and Python numbers adopt the type of what they meet."""
+    if isinstance(x, int | float) and not isinstance(x, np.generic):
+        return jnp.asarray(float(x))
+    x = numeric(x, name)
+    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    return x if x.dtype.kind not in "iub" else x * 1.0
+
+
+def shaped(x: Any, name: str, *shapes: tuple[int | str, ...]) -> Float[Array, "..."]:
+    """`x` as a float array that has one of `shapes`, in which a string is any length."""
+    x = as_float(x, name)
+    for shape in shapes:
+        if len(shape) == x.ndim and all(
+            isinstance(want, str) or want == got for want, got in zip(shape, x.shape, strict=True)
+        ):
+            return x
+    expected = " or ".join(str(shape).replace("'", "") for shape in shapes)
+    raise ValueError(f"`{name}` must have shape {expected}, got {x.shape}.")
+
+
+def float_type(tree: Any) -> jnp.dtype:
+    """The type that JAX promotes the float leaves to, and at least float32."""
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    types = {x.dtype for x in floats if not getattr(x, "weak_type", False)}
+    types = types or {x.dtype for x in floats} or {jnp.result_type(float)}
+    return max(jnp.dtype("float32"), *types, key=lambda dtype: dtype.itemsize)
+
+
+def promote(tree: T) -> T:
+    """`tree` with all its float leaves in their common type."""
+    dtype = float_type(tree)
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )
+
+
+def as_mask(mask: Any, name: str, size: int) -> Bool[Array, " n"] | Bool[np.ndarray, " n"]:
+    """A boolean vector: a NumPy array if its values are known, else a tracer."""
+    mask = numeric(mask, name)
+    if mask.dtype != bool:
+        raise TypeError(f"`{name}` must be boolean, True where observed; got dtype {mask.dtype}.")
+    if mask.shape != (size,):
+        raise ValueError(f"`{name}` must have shape ({size},), got {mask.shape}.")
+    return mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+
+
+def as_indices(idx: ArrayLike | slice | Any, name: str, size: int) -> Int[Array | np.ndarray, " m"]:
+    """Read `idx` as NumPy would, and check it now if its values are known."""
+    idx = np.arange(size)[idx] if isinstance(idx, slice) else numeric(idx, name)
+    traced = isinstance(idx, jax.core.Tracer)
+    if idx.dtype == bool:
+        if traced:
+            raise TypeError(
+                f"`{name}` is a traced boolean mask, which leaves the result's size unknown. "
+                "Pass integer indices, or a NumPy mask."
+            )
+        return np.flatnonzero(as_mask(idx, name, size))
+    if idx.ndim > 1:
+        raise ValueError(f"`{name}` must be a vector of indices, got shape {idx.shape}.")
+    if idx.size == 0:
+        return np.zeros(0, int)
+    if idx.dtype.kind not in "iu":
+        raise TypeError(f"`{name}` must hold integers, got dtype {idx.dtype}.")
+    if traced:
+        return idx.reshape(-1)
+    idx = np.asarray(idx).astype(int).reshape(-1)
+    if (outside := idx[(idx < -size) | (idx >= size)]).size:
+        raise ValueError(f"`{name}` holds {outside[0]}, which is out of range for size {size}.")
+    ordered = np.sort(idx % size)
+    if (repeats := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+        raise ValueError(f"`{name}` holds index {repeats[0]} more than once.")
+    return idx
+
+
+def split_indices(
+    idx: Int[Array, " m"], size: int
+) -> tuple[Int[Array, " m"], Int[Array, " rest"], Bool[Array, ""]]:
+    """Non-negative indices, the others in ascending order, and whether `idx` was valid."""
+    if len(idx) > size:
+        raise ValueError(f"Got {len(idx)} indices for size {size}, so some are repeated.")
+    idx = idx.astype(int)
+    in_range = ((idx >= -size) & (idx < size)).all()
+    idx = idx % max(size, 1)
+    free = jnp.ones(size, bool).at[idx].set(False)
+    rest = jnp.flatnonzero(free, size=size - len(idx))
+    return idx, rest, in_range & (free.sum() == len(rest))

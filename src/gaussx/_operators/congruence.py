@@ -1,0 +1,154 @@
+"""The covariance of a linear map of a Gaussian: A K Aᵀ, and submatrices of K."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._kernels.arrays import nonnegative
+from .alias import Alias
+from .base import PSD, SYMMETRIC, Operator, Product, Sum, Symmetrised, Tags, add_all
+from .block import Block
+from .block_diag import BlockDiag
+from .dense import Dense
+from .diagonal import Diagonal
+from .low_rank import Outer
+from .normalise import diagonal, expand, normalise, simplify
+
+
+class Submatrix(Operator):
+    """The rows and columns of `parent` at the distinct indices `idx`."""
+
+    parent: Operator
+    idx: Int[Array, " r"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.idx.shape[-1], self.idx.shape[-1]
+
+    @property
+    def tags(self) -> Tags:
+        return self.parent.tags & PSD
+
+    def embed(self, x: Float[Array, "r k"]) -> Float[Array, "n k"]:
+        """`x` at the rows `idx`, and zeros at the others."""
+        zeros = jnp.zeros((self.parent.shape[0], x.shape[1]), x.dtype)
+        return zeros.at[self.idx].add(x)
+
+    def matmul(self, x: Float[Array, "r k"]) -> Float[Array, "r k"]:
+        return self.parent.matmul(self.embed(x))[self.idx]
+
+    def transpose(self) -> Operator:
+        return Submatrix(self.parent.T, self.idx)
+
+    def as_matrix(self) -> Float[Array, "r r"]:
+        return self.parent.entries(self.idx, self.idx)
+
+    def main_diagonal(self) -> Float[Array, " r"]:
+        return self.parent.main_diagonal()[self.idx]
+
+    def entries(self, rows: Int[Array, " a"], columns: Int[Array, " b"]) -> Float[Array, "a b"]:
+        return self.parent.entries(self.idx[rows], self.idx[columns])
+
+    def terms(self) -> list[Operator] | None:
+        closed, others = [], []
+        for term in normalise(self.parent):
+            if (part := term.submatrix(self.idx)) is None:
+                others.append(term)
+            else:
+                closed.append(part)
+        if closed and others:  # A diagonal among `closed` merges back in.
+            return [Submatrix(add_all(others), self.idx), *closed]
+        return closed or None
+
+    def scaled(self, scalar: Float[Array, ""]) -> Operator:
+        return Submatrix(self.parent.scaled(scalar), self.idx)
+
+    def merged(self, other: Operator) -> Operator | None:
+        if not isinstance(other, Diagonal):
+            return None
+        size, values = self.parent.shape[0], other.values
+        if not other.is_scalar:
+            values = jnp.full(size, abs(values).max(initial=0)).at[self.idx].set(values)
+        return Submatrix(Sum(self.parent, Diagonal(values, size)), self.idx)
+
+    def symmetric_part(self) -> Operator:
+        return Submatrix(self.parent.symmetric_part(), self.idx)
+
+    def submatrix(self, idx: Int[Array, " a"]) -> Operator:
+        return Submatrix(self.parent, self.idx[idx])
+
+
+def restrict(op: Operator, idx: Int[Array, " r"]) -> Operator:
+    """The rows and columns of `op` at `idx`, cut out now if its structure allows."""
+    parts = [term.submatrix(idx) for term in expand(op)]
+    closed = [part for part in parts if part is not None]
+    return simplify(add_all(closed)) if len(closed) == len(parts) else Submatrix(op, idx)
+
+
+def rescale(op: Operator, scales: Float[Array, " n"]) -> Operator | None:
+    """diag(scales) · op · diag(scales), if that keeps the structure of `op`."""
+
+    def block(op: Operator, scales: Array) -> Operator:
+        return rescale(op, scales) or Congruence(Diagonal(scales, len(scales)), op)
+
+    def term(op: Operator) -> Operator | None:
+        if isinstance(op, BlockDiag) and op.is_square_by_block:
+            return op.map_blocks(block, op.split(scales))
+        if isinstance(op, Block) and op.heights == op.widths:
+            pieces = [Diagonal(piece, len(piece)) for piece in op.split(scales)]
+            return op.map(
+                lambda i, j, b: block(b, pieces[i].values) if i == j else pieces[i] @ b @ pieces[j]
+            )
+        return op.rescaled(scales)
+
+    parts = [term(part) for part in normalise(op)]
+    closed = [part for part in parts if part is not None]
+    return add_all(closed) if len(closed) == len(parts) else None
+
+
+class Congruence(Alias):
+    """A K Aᵀ, for a symmetric K."""
+
+    A: Operator
+    K: Operator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.A.shape[0], self.A.shape[0]
+
+    @property
+    def tags(self) -> Tags:
+        return SYMMETRIC | (self.K.tags & PSD)
+
+    def expanded(self) -> Operator:
+        return Product(self.A, self.K, self.A.T)
+
+    def transpose(self) -> Operator:
+        return self
+
+    def symmetric_part(self) -> Operator:
+        return self
+
+    def main_diagonal(self) -> Float[Array, " n"]:
+        if isinstance(A := simplify(self.A), Dense):
+            columns = A.as_matrix().T
+            variance = (columns * self.K.matmul(columns)).sum(0)
+            if not self.tags >= PSD:
+                return variance
+            # Round-off can take a variance below zero only along a direction that K pins down.
+            scale = abs(columns).sum(0) ** 2 * abs(self.K.main_diagonal()).max(initial=0)
+            return nonnegative(variance, scale)
+        if isinstance(A, Diagonal):
+            return A.values**2 * self.K.main_diagonal()
+        return diagonal(self.expanded())
+
+    def terms(self) -> list[Operator]:
+        match A := simplify(self.A):
+            case Dense() if A.shape[0] > A.shape[1]:
+                K = simplify(self.K)
+                core = K.main_diagonal() if isinstance(K, Diagonal) else K.as_matrix()
+                return [Outer(A.as_matrix(), core)]
+            case Diagonal() if A.is_scalar:
+                return [self.K.scaled(A.values**2)]
+            case Diagonal() if rescaled := rescale(self.K, A.values):
+                return [rescaled]
+        return [Symmetrised(self.expanded())]

@@ -1,0 +1,93 @@
+"""Matrices stored entry by entry."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, Float, Int
+
+from .._kernels.arrays import diagonal_of, dot, sym
+from .base import DIAGONAL, SYMMETRIC, Operator, Tags
+
+
+def scale_rows(scales: Float[Array, "*shape"], x: Array) -> Array:
+    """scales · x, where a zero scale also removes a NaN: masked data may hold those."""
+    return jnp.where(scales == 0, 0, x) * scales
+
+
+class Dense(Operator):
+    """A plain matrix, and whether it is triangular."""
+
+    matrix: Float[Array, "n m"]
+    triangle: Tags = eqx.field(static=True, default=frozenset())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        if self.matrix.ndim != 2:
+            raise ValueError(
+                f"An operator holds a batch of matrices, of shape {self.matrix.shape}. "
+                "Use it under jax.vmap."
+            )
+        return self.matrix.shape[0], self.matrix.shape[1]
+
+    @property
+    def tags(self) -> Tags:
+        return self.triangle
+
+    def matmul(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
+        return dot(self.matrix, x)
+
+    def transpose(self) -> Operator:
+        return Dense(self.matrix.T, lx.transpose_tags(self.triangle))
+
+    def as_matrix(self) -> Float[Array, "n m"]:
+        return self.matrix
+
+    def main_diagonal(self) -> Float[Array, " n"]:
+        return diagonal_of(self.matrix)
+
+    def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
+        return self.matrix[rows][:, columns]
+
+    def scaled(self, scalar: Float[Array, ""]) -> Operator:
+        return type(self)(scalar * self.matrix, self.triangle)
+
+    def merged(self, other: Operator) -> Operator:
+        if isinstance(self, DenseSymmetric) and other.tags >= SYMMETRIC:
+            addend = other.matrix if isinstance(other, Dense) else other.as_matrix()
+            return DenseSymmetric(self.matrix + addend)
+        return Dense(self.as_matrix() + other.as_matrix(), self.triangle & other.tags & DIAGONAL)
+
+    def symmetric_part(self) -> Operator:
+        return DenseSymmetric(self.matrix)
+
+    def submatrix(self, idx: Int[Array, " r"]) -> Operator:
+        return type(self)(self.matrix[idx][:, idx])
+
+    def rescaled(self, scales: Float[Array, " n"]) -> Operator:
+        return type(self)(scale_rows(scales[:, None] * scales[None], self.matrix))
+
+
+class DenseSymmetric(Dense):
+    """(matrix + matrixᵀ)/2.
+
+    The average is left until it is needed. A Gaussian's gradient is symmetric already, so
+    it can then reach `matrix` without another pass over n² entries.
+    """
+
+    @property
+    def tags(self) -> Tags:
+        return SYMMETRIC
+
+    def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        if x.shape[1] > 1:
+            return dot(sym(self.matrix), x)
+        return 0.5 * (dot(self.matrix, x) + dot(x.T, self.matrix).T)
+
+    def transpose(self) -> Operator:
+        return self
+
+    def as_matrix(self) -> Float[Array, "n n"]:
+        return sym(self.matrix)
+
+    def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
+        return 0.5 * (self.matrix[rows][:, columns] + self.matrix[columns][:, rows].T)
