@@ -1,4 +1,9 @@
-"""Names that the examples in docstrings use."""
+"""Settings for all tests, and the names that the examples in docstrings use."""
+
+import os
+
+# Compiling takes most of the suite's time, and machine-code optimisation is most of that.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import jax.numpy as jnp

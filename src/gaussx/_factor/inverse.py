@@ -64,7 +64,7 @@ class Inverse(Operator):
     def symmetric_part(self) -> Operator:
         """The inverse of the symmetric part, which is the same thing to second order."""
         if self.tags >= SYMMETRIC:
-            return self
+            return Inverse(self.operator.symmetric_part())
         valid = negligible(skew(self.operator) ** 2)
         one = nan_unless(valid, jnp.ones((), self.dtype))
         return Inverse(Scaled(self.operator.symmetric_part(), one))

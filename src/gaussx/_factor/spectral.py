@@ -117,8 +117,9 @@ class Spectral(Diagonalised):
     def _couplings(self, grid: Grid) -> Iterator[tuple[int, int, Array]]:
         """Term, axis, and the change off the diagonal in its basis: zero but for derivatives."""
         for (t, term), (i, P) in product(enumerate(grid), enumerate(self.bases)):
-            if P is not None and term[i].ndim == 2:
-                yield t, i, _off_diagonal(dot(dot(P.T, term[i] - frozen(term[i])), P))
+            if P is not None and term[i].ndim:
+                change = as_matrix(term[i] - frozen(term[i]), len(P))
+                yield t, i, _off_diagonal(dot(dot(P.T, change), P))
 
     def _unfold(self, x: Float[Array, " n"], axis: int) -> Float[Array, "m rest"]:
         return jnp.moveaxis(x.reshape(self.sizes), axis, 0).reshape(self.sizes[axis], -1)
