@@ -1,0 +1,64 @@
+# Each target installs what it needs into a virtual environment, the first time it runs.
+#
+#   make test        run the tests
+#   make notebooks   run the notebooks and render them into build/notebooks/
+#   make lint        check style, types and import layers
+#   make bench       run the benchmarks, in an environment of their own
+#
+# PYTHON creates the environment, VENV is where it lives, and JAX_VERSION pins jax. ARGS goes
+# to pytest or to the benchmarks. For example:
+#
+#   make test PYTHON=python3.11 VENV=.venv-oldest JAX_VERSION=0.10.2 ARGS="-k kronecker"
+
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+JAX_VERSION ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+# One stamp for each installed extra, in a folder named after the pin.
+STAMPS := stamps/jax-$(or $(JAX_VERSION),any)
+PAGES := $(patsubst notebooks/%.py,build/notebooks/%.html,$(wildcard notebooks/*.py))
+
+.PHONY: test notebooks lint bench $(PAGES)
+.NOTPARALLEL:
+
+test: $(VENV)/$(STAMPS)/test
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+notebooks: $(PAGES)
+
+# JUPYTER_PATH puts the environment's own kernel ahead of any other that is named python3.
+# Coalescing the streams leaves only the last state of each progress bar.
+$(PAGES): build/notebooks/%.html: notebooks/%.py $(VENV)/$(STAMPS)/notebooks
+	@mkdir -p $(@D)
+	JUPYTER_PATH="$(abspath $(VENV))/share/jupyter" $(BIN)/python -m jupytext \
+		--to ipynb --set-kernel python3 --execute --output $(@:.html=.ipynb) $<
+	$(BIN)/python -m nbconvert --to html --CoalesceStreamsPreprocessor.enabled=True \
+		$(@:.html=.ipynb)
+
+lint: $(VENV)/$(STAMPS)/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python src
+	$(BIN)/lint-imports
+
+bench: $(BENCH_VENV)/$(STAMPS)/bench
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+# $(call install,environment) installs the extra that the stamp is named after. A new pin
+# changes jax for every extra, so it drops the stamps of the old one.
+define install
+	@test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+	@test -d $(@D) || rm -rf $(1)/stamps
+	$(1)/bin/python -m pip install --quiet --disable-pip-version-check \
+		-e ".[$(@F)]" $(if $(JAX_VERSION),jax==$(JAX_VERSION) jaxlib==$(JAX_VERSION))
+	@mkdir -p $(@D) && touch $@
+endef
+
+$(addprefix $(VENV)/$(STAMPS)/,test notebooks lint): pyproject.toml
+	$(call install,$(VENV))
+
+$(BENCH_VENV)/$(STAMPS)/bench: pyproject.toml
+	$(call install,$(BENCH_VENV))
