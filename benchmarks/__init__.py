@@ -1,0 +1,1 @@
+"""Times gaussx beside its peers. `python -m benchmarks --help` lists the commands."""
