@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from ._factor.base import Factorization
 from ._factor.inverse import invert
 from ._factor.square_roots import cholesky_of, sqrt_of
 from ._factor.table import factor
 from ._kernels.arrays import nan_unless
-from ._operators.arguments import TooLargeError, promote, shaped
+from ._operators.arguments import ArrayLike, TooLargeError, promote, shaped
 from ._operators.base import Operator, OperatorLike, as_operator, as_square
 from ._operators.compiled import compiled, traceable
 from ._operators.declared import psd

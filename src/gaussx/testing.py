@@ -174,7 +174,7 @@ def _check_lineax(op: Operator, M: np.ndarray, b: Array, level: int, close: Call
     close("mv", op.mv(b), M @ b)
     assert op.in_structure() == jax.ShapeDtypeStruct(M.shape[1:], M.dtype), "in_structure"
     assert op.out_structure() == jax.ShapeDtypeStruct(M.shape[:1], M.dtype), "out_structure"
-    holds = {
+    holds: dict[object, Callable[[], np.ndarray]] = {
         lx.symmetric_tag: lambda: M.T,
         lx.diagonal_tag: lambda: np.tril(np.triu(M)),
         lx.tridiagonal_tag: lambda: np.tril(np.triu(M, -1), 1),
@@ -189,9 +189,9 @@ def _check_lineax(op: Operator, M: np.ndarray, b: Array, level: int, close: Call
             close(f"the tag {tag}", M, holds[tag]())
 
     def run(op: Operator) -> dict[str, tuple[Any, Any]]:
-        results = {"lineax.diagonal": (lx.diagonal(op), np.diag(M))}
-        for same in (lx.linearise, lx.materialise, lx.conj):
-            results[f"lineax.{same.__name__}"] = same(op).mv(b), M @ b
+        results: dict[str, tuple[Any, Any]] = {"lineax.diagonal": (lx.diagonal(op), np.diag(M))}
+        for name in ("linearise", "materialise", "conj"):
+            results[f"lineax.{name}"] = getattr(lx, name)(op).mv(b), M @ b
         if level == 0:
             return results
         bands = np.concatenate([np.diag(M, k) for k in (0, -1, 1)])
@@ -203,8 +203,7 @@ def _check_lineax(op: Operator, M: np.ndarray, b: Array, level: int, close: Call
         for tags, solver in solvers:
 
             def solved(t: Array, tags: Any = tags, solver: Any = solver) -> Array:
-                scaled = jax.tree.map(lambda x: x + 0 * t if x.dtype == t.dtype else x, op) * t
-                return b @ lx.linear_solve(lx.TaggedLinearOperator(scaled, tags), b, solver).value
+                return b @ lx.linear_solve(lx.TaggedLinearOperator(t * op, tags), b, solver).value
 
             value = b @ np.linalg.solve(M, b)
             pair = jnp.stack(jax.value_and_grad(solved)(jnp.ones((), b.dtype)))

@@ -13,8 +13,9 @@ from .._operators.diagonal import Diagonal, is_scalar
 from .._operators.kronecker import Kronecker
 from .._operators.normalise import is_dense, simplify
 
-Grid = tuple[tuple[Array, ...], ...]
-"""For each term, its factor on each axis: a matrix, a diagonal, or a scalar times I."""
+Term = tuple[Array, ...]
+"""A Kronecker product, as its factor on each axis: a matrix, a diagonal, or a scalar times I."""
+Grid = tuple[Term, ...]
 
 
 def _spans(term: Operator) -> list[tuple[int, int, Operator]]:
@@ -44,7 +45,7 @@ def common_sizes(terms: list[Operator]) -> tuple[int, ...] | None:
     return sizes if len(sizes) > 1 else None
 
 
-def on_axes(term: Operator, sizes: tuple[int, ...]) -> tuple[Array, ...]:
+def on_axes(term: Operator, sizes: tuple[int, ...]) -> Term:
     """The factor of `term` on each axis."""
     one, spans = jnp.ones((), term.dtype), _spans(term)
     scalars = [op.main_diagonal()[0] for start, end, op in spans if is_scalar(op) or start == end]
@@ -78,13 +79,13 @@ def as_matrix(factor: Array, size: int) -> Array:
 def merge_terms(grid: Grid, sizes: tuple[int, ...]) -> Grid:
     """Add up the terms that act along the same single axis, or along none."""
 
-    def active(term: tuple[Array, ...]) -> set[int]:
+    def active(term: Term) -> set[int]:
         return {i for i, factor in enumerate(term) if factor.ndim}
 
-    def along(term: tuple[Array, ...], axis: int) -> Array:
+    def along(term: Term, axis: int) -> Array:
         return math.prod(term[:axis] + term[axis + 1 :], start=term[axis])
 
-    merged: list[tuple[Array, ...]] = []
+    merged: list[Term] = []
     for term in grid:
         for position, other in enumerate(merged):
             if len(axes := active(term) | active(other)) <= 1:

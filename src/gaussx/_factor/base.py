@@ -61,9 +61,8 @@ class Factorization(Alias):
 
     def gram(self, U: Float[Array, "n k"]) -> Float[Array, "k k"]:
         """UᵀK⁻¹U, for a symmetric K. Its gradient takes one n×k×k product, not two."""
-        At = tuple[Factorization, Array]
 
-        def rule(at: At, moving: At) -> Array:
+        def rule(at: tuple[Factorization, Array], moving: tuple[Factorization, Array]) -> Array:
             (F, U), (G, V) = at, moving
             return sym(dot(U.T, F.apply_inverse(2 * V) + G.apply_inverse(U)))
 

@@ -84,7 +84,7 @@ class Cholesky(Frozen):
         L, factor = self.lower(), frozen(self.factor)
         solves = [lambda _, b: factor.forward(b), lambda _, b: factor.backward(b)]
         L, solves = (L.T, solves[::-1]) if transpose else (L, solves)
-        return lax.custom_linear_solve(lambda x: dot(L, x), b, *solves)
+        return lax.custom_linear_solve(lambda x: dot(L, x), b, solves[0], solves[1])
 
     def headroom(self) -> Float[Array, ""]:
         """The smallest share of its diagonal entry that a pivot kept."""
@@ -126,8 +126,11 @@ class LU(Factorization):
 
     def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         factor = frozen(self.factor)
-        solves = (lambda _, b, t=t: lu_solve(factor, b, trans=t) for t in (0, 1))
-        return lax.custom_linear_solve(self.matmul, b, *solves) if b.size else b
+        if b.size == 0:
+            return b
+        return lax.custom_linear_solve(
+            self.matmul, b, lambda _, b: lu_solve(factor, b), lambda _, b: lu_solve(factor, b, 1)
+        )
 
     def log_abs_det(self) -> Float[Array, ""]:
         return implicit(

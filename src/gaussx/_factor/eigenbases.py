@@ -10,13 +10,15 @@ from .._kernels.arrays import epsilon
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen
 from .._operators.base import SYMMETRIC
-from .axes import Grid, as_matrix, common_sizes, merge_terms, on_axes
+from .axes import Grid, Term, as_matrix, common_sizes, merge_terms, on_axes
 from .base import Factorization
-from .spectral import Spectral, project, spectrum_of
+from .spectral import Basis, Spectral, project, spectrum_of
 from .table import Terms
 
 
-def _diagonalise(factors: list[Array], weights: list[Array], size: int, definite: bool) -> Any:
+def _diagonalise(
+    factors: Term, weights: list[Any], size: int, definite: bool
+) -> tuple[Basis, list[Array], Array | float]:
     """The basis of one axis, each factor's diagonal in it, and −2 log |det basis|."""
     matrices = [factor for factor in factors if factor.ndim == 2]
     if not matrices:
@@ -63,24 +65,16 @@ def spectral_rule(terms: Terms, definite: bool) -> Factorization | None:
     grid, sizes, whitens = layout
     if whitens and not definite:
         return None
-    columns = [list(column) for column in zip(*grid, strict=True)]
-    traces = [
-        [project(F, None, n).mean() for F, n in zip(t, sizes, strict=True)] for t in frozen(grid)
-    ]
-    bases, values, offsets = zip(
-        *(
-            _diagonalise(
-                frozen(column), [math.prod(t[:i] + t[i + 1 :]) for t in traces], n, definite
-            )
-            for i, (column, n) in enumerate(zip(columns, sizes, strict=True))
-        ),
-        strict=True,
-    )
-    values = tuple(zip(*values, strict=True))
+    constants = frozen(grid)
+    means = [[project(F, None, n).mean() for F, n in zip(t, sizes, strict=True)] for t in constants]
+    bases, columns, offset = [], [], jnp.zeros((), terms[0].dtype)
+    for i, factors in enumerate(zip(*constants, strict=True)):
+        weights = [math.prod(term[:i] + term[i + 1 :]) for term in means]
+        basis, column, logdet = _diagonalise(factors, weights, sizes[i], definite)
+        bases.append(basis)
+        columns.append(column)
+        offset += math.prod(sizes) // sizes[i] * logdet
+    values = tuple(zip(*columns, strict=True))
     spectrum = spectrum_of(values)
-    offset = sum(
-        len(spectrum) // size * offset for size, offset in zip(sizes, offsets, strict=True)
-    )
     ok = (jnp.isfinite(spectrum) & (spectrum > 0 if definite else spectrum != 0)).all()
-    offset = jnp.asarray(offset, spectrum.dtype)
-    return Spectral(ok, grid, values, bases, offset, not whitens, definite=definite)
+    return Spectral(ok, grid, values, tuple(bases), offset, not whitens, definite=definite)

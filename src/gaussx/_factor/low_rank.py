@@ -130,7 +130,7 @@ def low_rank_rule(terms: Terms, definite: bool) -> Factorization | None:
     symmetric = outer.V is None and (base.definite or isinstance(base, Elementwise))
     gram = base.gram(outer.U) if symmetric else dot(outer.right.T, base.apply_inverse(outer.U))
     capacitance = factor_matrix(
-        plus_diagonal(outer.T.weigh(gram.T).T, 1.0), definite and outer.core is None
+        plus_diagonal(outer.transpose().weigh(gram.T).T, 1.0), definite and outer.core is None
     )
     # If round-off swamps the identity in M, the results would be finite and meaningless.
     ok = base.ok & capacitance.ok & (capacitance.headroom() > 8 * epsilon(gram))

@@ -22,12 +22,13 @@ from .._operators.base import PSD, Operator, Scaled, Sum, add_all
 from .._operators.block_diag import BlockDiag
 from .._operators.congruence import Congruence, Submatrix
 from .._operators.declared import Declared
+from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.kronecker import Kronecker
 from .._operators.low_rank import Outer
-from .._operators.normalise import normalise, split_low_rank
+from .._operators.normalise import is_dense, normalise, split_low_rank
 from .base import Factorization, Root
-from .table import factor
+from .table import SMALL, factor
 
 
 @singledispatch
@@ -37,7 +38,8 @@ def root(op: Operator) -> Root:
     outer, rest = split_low_rank(terms)
     if outer is not None and 2 * outer.rank < op.shape[0]:
         return _low_rank_root(outer, rest)
-    if outer is not None or (len(terms) > 1 and any(t.inverted() for t in terms)):
+    lazy = len(terms) > 1 and any(term.inverted() for term in terms)
+    if outer is not None or (lazy and (op.shape[0] <= SMALL or any(map(is_dense, terms)))):
         return root(factor(op, True))
     if len(terms) > 1:
         return side_by_side([root(term) for term in terms])
@@ -48,12 +50,14 @@ def root(op: Operator) -> Root:
             return kronecker_root([root(factor) for factor in positive_factors(term)])
         case BlockDiag() if term.is_square_by_block:
             return block_root(term, root)
-        case Scaled(operator=Factorization() as F):
-            R = root(F)
-            return Root(R.width, lambda z: safe_sqrt(term.scalar) * R.apply(z))
+        case Factorization() | Scaled(operator=Factorization()) | Submatrix():
+            return root(term)
         case _ if (precision := term.inverted()) is not None:
             return inverse_root(factor(precision, True))
-    return root(factor(term, True))
+    F = factor(term, True)
+    if F.root() is None and [*map(type, normalise(F.expanded().symmetric_part()))] == [type(term)]:
+        return root(Dense(F.checked_matrix("root")))  # Its rule found no simpler form.
+    return root(F)
 
 
 def inverse_root(F: Factorization) -> Root:
@@ -155,6 +159,14 @@ def _(op: Factorization) -> Root:
 @root.register
 def _(op: Declared) -> Root:
     return root(op.operator)
+
+
+@root.register
+def _(op: Scaled) -> Root:
+    if not op.operator.tags >= PSD:
+        return root.dispatch(Operator)(op)
+    R = root(op.operator)
+    return Root(R.width, lambda z: safe_sqrt(op.scalar) * R.apply(z))
 
 
 @root.register

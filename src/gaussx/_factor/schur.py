@@ -12,6 +12,7 @@ from .dense import factor_matrix
 from .inverse import inverse_of
 from .roots import or_dense, root
 from .table import SMALL, Terms, factor
+from .traces import trace_of_product
 
 
 class Schur(Factorization):
@@ -50,6 +51,15 @@ class Schur(Factorization):
         top = self.A.inverse_diagonal() + diagonal(Product(left, inverse_of(self.S), right))
         return jnp.concatenate([top, self.S.inverse_diagonal()])
 
+    def inverse_trace(self, term: Operator) -> Float[Array, ""]:
+        if not (isinstance(term, Block) and term.heights == term.widths == self.operator.heights):
+            return super().inverse_trace(term)
+        # K⁻¹ is A⁻¹ in the first block, plus [−A⁻¹B; I] S⁻¹ [−CA⁻¹, I].
+        A, (P, Q, R, T) = inverse_of(self.A), _quarters(term)
+        left, right = simplify(Product(self.C, A)), simplify(Product(A, self.B))
+        reduced = T - left @ Q - R @ right + left @ P @ right
+        return trace_of_product(A, P) + trace_of_product(inverse_of(self.S), reduced)
+
     def root(self) -> Root:
         first, second = root(self.A), root(self.S)
 
@@ -66,17 +76,22 @@ class Schur(Factorization):
         )
 
 
+def _quarters(op: Block) -> tuple[Operator, Operator, Operator, Operator]:
+    """The first block, the rest of its row, the rest of its column, and all the others."""
+    (A, *right), *below = op.blocks
+    B, C = Block([right]), Block([row[:1] for row in below])
+    return A, simplify(B), simplify(C), Block([row[1:] for row in below])
+
+
 def schur_rule(terms: Terms, definite: bool) -> Factorization | None:
-    match terms:
-        case [Block() as op] if op.heights == op.widths:
-            (A, *right), *below = op.blocks
-        case _:
-            return None
+    op = terms[0]
+    if len(terms) > 1 or not isinstance(op, Block) or op.heights != op.widths:
+        return None
     all_dense = all(is_dense(row[i]) for i, row in enumerate(op.blocks))
     if all_dense or (not definite and op.shape[0] <= SMALL):
         return factor_matrix(op.as_matrix(), definite, "small or dense blocks, so ")
-    B, C = simplify(Block([right])), simplify(Block([row[:1] for row in below]))
-    D, first = Block([row[1:] for row in below]), factor(A, definite)
+    A, B, C, D = _quarters(op)
+    first = factor(A, definite)
     # With C = Bᵀ, a low-rank correction keeps its rank when it is read as symmetric.
     correction = Congruence(C, inverse_of(first)) if definite else Product(C, inverse_of(first), B)
     second = factor(Sum(D, -correction), definite)

@@ -24,7 +24,7 @@ from .._operators.base import Operator, Sum
 from .._operators.dense import DenseSymmetric
 from .._operators.diagonal import Diagonal
 from .._operators.kronecker import Kronecker
-from .axes import Grid, as_matrix, common_sizes, on_axes
+from .axes import Grid, Term, as_matrix, common_sizes, on_axes
 from .base import Factorization
 from .spectral_root import Diagonalised, SpectralRoot
 
@@ -170,12 +170,11 @@ class Spectral(Diagonalised):
     def inverse_trace(self, term: Operator) -> Float[Array, ""]:
         if common_sizes([self._kronecker(frozen(self.values[0])), term]) != self.sizes:
             return super().inverse_trace(term)
-        At = tuple[Spectral, tuple[Array, ...]]
 
         def diagonals(F: Spectral, factors: Sequence[Array]) -> list[Array]:
             return list(map(project, factors, F.bases, F.sizes))
 
-        def first_order(at: At, moving: At) -> Array:
+        def first_order(at: tuple[Spectral, Term], moving: tuple[Spectral, Term]) -> Array:
             F, factors = at
             spectrum = spectrum_of(F._live_values(moving[0].grid))
             result = (_outer(diagonals(F, moving[1])) / spectrum).sum()

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._factor.base import unwrapped
 from .._factor.dense import Cholesky
@@ -11,7 +11,7 @@ from .._factor.inverse import Inverse, inverse_of
 from .._factor.roots import whiten
 from .._factor.table import factor
 from .._kernels.arrays import dot, nan_unless, unit_columns
-from .._operators.arguments import as_indices, check_dense, promote, split_indices
+from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, split_indices
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled
 from .._operators.congruence import Congruence, Submatrix, restrict

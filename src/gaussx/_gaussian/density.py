@@ -2,15 +2,15 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jax.core import Tracer
+from jaxtyping import Array, Float
 
 from .._factor.base import Factorization
 from .._factor.table import factor
 from .._kernels.arrays import nan_unless
-from .._operators.arguments import as_mask, check_dense, numeric, promote, shaped
+from .._operators.arguments import ArrayLike, as_mask, check_dense, numeric, promote, shaped
 from .._operators.base import Operator, OperatorLike, Sum, as_square
 from .._operators.compiled import compiled
 from .._operators.congruence import Submatrix, rescale, restrict
@@ -53,7 +53,7 @@ def log_marginal_likelihood(
     if mask is None:
         return _log_likelihood(loc, cov_operator, y)
     mask = numeric(mask, "mask")
-    observed = None if isinstance(mask, jax.core.Tracer) else np.flatnonzero(mask)
+    observed = None if isinstance(mask, Tracer) else np.flatnonzero(mask)
     return _log_likelihood(loc, cov_operator, y, mask, observed)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._factor.base import unwrapped
 from .._factor.inverse import Inverse
@@ -16,7 +16,7 @@ from .._factor.roots import root
 from .._factor.table import factor
 from .._kernels.arrays import diagonal_of, nan_unless, nonnegative, plus_diagonal, sym, total
 from .._kernels.derivatives import frozen
-from .._operators.arguments import as_float, as_indices, promote, split_indices
+from .._operators.arguments import ArrayLike, as_float, as_indices, promote, split_indices
 from .._operators.base import DIAGONAL, Operator, OperatorLike, Sum, as_square
 from .._operators.compiled import compiled
 from .._operators.congruence import Congruence, restrict
@@ -171,7 +171,9 @@ def _predict(loc: Array, cov: Operator, A: OperatorLike, noise: OperatorLike) ->
     return MultivariateNormal(one * A.matmul(loc[:, None])[:, 0], result)
 
 
-def _observation(loc: Array, cov: Operator, H: Operator, y: Array, noise: Any) -> tuple[Any, ...]:
+def _observation(
+    loc: Array, cov: Operator, H: Operator, y: Array, noise: OperatorLike
+) -> tuple[Array, Operator, Operator, Operator, Array]:
     loc, K, H, R, y = promote((loc, cov, H, as_noise(noise, H.shape[0]), y))
     return loc, K.symmetric_part(), H, R.symmetric_part(), y
 

@@ -1,7 +1,7 @@
 """The Kullback-Leibler divergence between two Gaussians."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._factor.base import Factorization
 from .._factor.block_diag import Blockwise
@@ -14,7 +14,7 @@ from .._factor.table import factor
 from .._factor.traces import trace_of_product
 from .._kernels.arrays import dot, nan_unless, nonnegative, total
 from .._kernels.derivatives import implicit
-from .._operators.arguments import promote
+from .._operators.arguments import ArrayLike, promote
 from .._operators.base import OperatorLike, as_square
 from .._operators.compiled import compiled
 from .arguments import as_mean

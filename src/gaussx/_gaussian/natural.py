@@ -3,13 +3,13 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._factor.inverse import Inverse
 from .._factor.table import factor
 from .._kernels.arrays import nan_unless
 from .._kernels.derivatives import frozen
-from .._operators.arguments import promote, shaped
+from .._operators.arguments import ArrayLike, promote, shaped
 from .._operators.base import SYMMETRIC, Operator, OperatorLike, Sum, add_all, as_square
 from .._operators.compiled import compiled
 from .._operators.declared import Declared, psd, undeclared

@@ -1,7 +1,7 @@
 """The law of x after seeing y = Hx + ε, in covariance form and in precision form."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._factor.base import Root, unwrapped
 from .._factor.dense import Cholesky
@@ -21,7 +21,7 @@ from .._kernels.derivatives import frozen
 from .._operators.alias import Alias
 from .._operators.arguments import check_dense
 from .._operators.base import PSD, Operator, Sum, Tags
-from .._operators.congruence import Congruence
+from .._operators.congruence import Congruence, Submatrix
 from .._operators.declared import psd
 from .._operators.dense import Dense
 from .._operators.low_rank import Outer
@@ -70,6 +70,12 @@ class Conditioned(Alias):
         rest, weights = self._pull_back(x)
         spread = self.K.matmul(rest)
         return spread - self.gain(self.H.matmul(spread) - self.R.matmul(weights))
+
+    as_matrix = Operator.as_matrix
+    entries = Operator.entries
+
+    def submatrix(self, idx: Int[Array, " r"]) -> Operator:
+        return Submatrix(self, idx)
 
     def main_diagonal(self) -> Float[Array, " n"]:
         def quadratic(x: Array) -> Array:

@@ -7,6 +7,7 @@ import abc
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -111,6 +112,14 @@ def _tiled_inverse(upper: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.block([[tiles[i, j] for j in range(count)] for i in range(count)])
 
 
+Method = TypeVar("Method")
+
+
+def _traced_once(method: Method) -> Method:
+    """`jax.jit`, for its cache: tracing hundreds of scalar operations is slow."""
+    return cast(Method, jax.jit(cast(Any, method)))
+
+
 Entries = dict[tuple[int, int], Array]
 
 
@@ -164,7 +173,7 @@ class _Unrolled(CholeskyFactor):
         n = math.isqrt(2 * len(self.packed))
         return n, dict(zip(_triangle(n), _rows(self.packed), strict=True))
 
-    @jax.jit
+    @_traced_once
     def lower(self) -> Float[Array, "n n"]:
         n, L = self._unpack()
         L |= {(i, i): 1 / L[i, i] for i in range(n)}
@@ -182,30 +191,30 @@ class _Unrolled(CholeskyFactor):
             x[i] = _less(rows[i], [(L[max(i, k), min(i, k)], x[k]) for k in x]) * L[i, i]
         return [x[i] for i in range(n)]
 
-    @jax.jit
+    @_traced_once
     def forward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return _assemble(self._substitute(_rows(b), False))
 
-    @jax.jit
+    @_traced_once
     def backward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return _assemble(self._substitute(_rows(b), True))
 
-    @jax.jit
+    @_traced_once
     def solve(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return _assemble(self._substitute(self._substitute(_rows(b), False), True))
 
-    @jax.jit
+    @_traced_once
     def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
         return total(z * z for z in self._substitute(_rows(b), False))
 
-    @jax.jit
+    @_traced_once
     def logdet(self) -> Float[Array, ""]:
         n, L = self._unpack()
         # Logarithms are the slowest step. A product of two inverse roots cannot overflow.
         pairs = [L[i, i] * L[i + 1, i + 1] if i + 1 < n else L[i, i] for i in range(0, n, 2)]
         return -2 * total(jnp.log(pair) for pair in pairs)
 
-    @jax.jit
+    @_traced_once
     def inverse(self) -> Float[Array, "n n"]:
         n, L = self._unpack()
         Z: Entries = {}

@@ -13,18 +13,29 @@ def _fft_size(n: int) -> int:
     return min(odd << max(1, math.ceil(math.log2(2 * n / odd))) for odd in (1, 3, 5, 9, 15))
 
 
+def _row_major(x: Array) -> Array:
+    """`x`. On CPU, jax 0.10 fails if LAPACK's column-major layout spreads to an FFT."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def _rfft(x: Array, size: int | None = None) -> Array:
+    return _row_major(jnp.fft.rfft(_row_major(x), size))
+
+
+def _irfft(x: Array, size: int) -> Array:
+    return _row_major(jnp.fft.irfft(_row_major(x), size))
+
+
 def _circulant(column: Float[Array, " n"], size: int) -> Float[Array, " frequencies"]:
     """The eigenvalues of a circulant matrix that has T in its corner."""
-    return 2 * jnp.fft.rfft(column, size).real - column[0]
+    return 2 * _rfft(column, size).real - column[0]
 
 
 def toeplitz_product(column: Float[Array, " n"], x: Float[Array, "n k"]) -> Float[Array, "n k"]:
     """T x."""
     n, size = len(column), _fft_size(len(column))
-    spectrum = jnp.fft.rfft(x.T, size)
-    return jnp.fft.irfft(spectrum * _circulant(column, size)[None].astype(spectrum.dtype), size)[
-        :, :n
-    ].T
+    spectrum = _rfft(x.T, size)
+    return _irfft(spectrum * _circulant(column, size)[None].astype(spectrum.dtype), size)[:, :n].T
 
 
 def _shift(x: Array) -> Array:
@@ -48,8 +59,8 @@ def predictor(column: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Arr
     eigenvalues = _circulant(column, size)
 
     def advance(a: Array, order: Array) -> tuple[Array, Array]:
-        spectrum = jnp.fft.rfft(a, size)
-        residual = jnp.fft.irfft(spectrum * eigenvalues.astype(spectrum.dtype), size)
+        spectrum = _rfft(a, size)
+        residual = _irfft(spectrum * eigenvalues.astype(spectrum.dtype), size)
         # Rows: the residuals, then the multipliers of a and of its shifted reverse.
         forward = jnp.stack([residual[(order + 1 + lags) % size], first, 0 * first])
         backward = jnp.stack([residual[-lags % size], 0 * first, first])
@@ -62,8 +73,8 @@ def predictor(column: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Arr
 
         (forward, _), pivots = lax.scan(reflect, (forward, backward), lags)
         reverse = jnp.roll(jnp.pad(a, (0, size - n))[::-1], order + 2)
-        P, Q = jnp.fft.rfft(forward[1:], size)
-        a = jnp.fft.irfft(P * spectrum + Q * jnp.fft.rfft(reverse), size)[:n]
+        P, Q = _rfft(forward[1:], size)
+        a = _irfft(P * spectrum + Q * _rfft(reverse), size)[:n]
         return jnp.where(jnp.arange(n) <= order + width, a, 0).at[0].set(1), pivots
 
     start = jnp.zeros(n, dtype).at[0].set(1)
@@ -83,10 +94,10 @@ def _generators(x: Float[Array, " n"]) -> Float[Array, "2 n"]:
 def inverse_product(x: Float[Array, " n"], b: Float[Array, "n k"]) -> Float[Array, "n k"]:
     """T⁻¹b."""
     n, size = len(x), _fft_size(len(x))
-    spectra = jnp.fft.rfft(_generators(x), size)[:, None]
-    halfway = jnp.fft.irfft(spectra.conj() * jnp.fft.rfft(b.T, size)[None], size)[..., :n]
-    plus, minus = spectra * jnp.fft.rfft(halfway, size)
-    return jnp.fft.irfft(plus - minus, size)[:, :n].T / x[0]
+    spectra = _rfft(_generators(x), size)[:, None]
+    halfway = _irfft(spectra.conj() * _rfft(b.T, size)[None], size)[..., :n]
+    plus, minus = spectra * _rfft(halfway, size)
+    return _irfft(plus - minus, size)[:, :n].T / x[0]
 
 
 def inverse_diagonal(x: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -100,8 +111,8 @@ def inverse_band_sums(x: Float[Array, " n"]) -> Float[Array, " n"]:
     """For each lag, the sum of the entries of T⁻¹ at that distance from the diagonal."""
     n, size, generators = len(x), _fft_size(len(x)), _generators(x)
     counts = jnp.arange(n, 0, -1, dtype=x.dtype)[None]
-    plus, minus = jnp.fft.rfft(generators, size).conj() * jnp.fft.rfft(counts * generators, size)
-    return (2 * jnp.fft.irfft(plus - minus, size)[:n] / x[0]).at[0].multiply(0.5)
+    plus, minus = _rfft(generators, size).conj() * _rfft(counts * generators, size)
+    return (2 * _irfft(plus - minus, size)[:n] / x[0]).at[0].multiply(0.5)
 
 
 @jax.jit
@@ -110,7 +121,7 @@ def cholesky_product(column: Float[Array, " n"], z: Float[Array, "n k"]) -> Floa
     n, width = len(column), math.isqrt(len(column)) + 1
     steps = jnp.arange(-(-n // width) * width)
 
-    def step(state: tuple[Array, Array, Array], i: Array) -> tuple[tuple[Array, ...], None]:
+    def step(state: tuple[Array, ...], i: Array) -> tuple[tuple[Array, ...], None]:
         u, v, result = state
         result = result + jnp.where(i < n, z[jnp.minimum(i, n - 1)], 0)[:, None] * u[None]
         u, ahead = _shift(u), jnp.minimum(i + 1, n - 1)

@@ -70,6 +70,11 @@ class Foreign(Operator):
         return as_operator(self.original.T)
 
 
+def _chain(op: lx.AbstractLinearOperator) -> Chain:
+    diagonal, lower, upper = (as_float(band, "op")[:, None, None] for band in lx.tridiagonal(op))
+    return Chain(diagonal, lower, upper)
+
+
 def _with_tags(op: Operator, has: Callable[[object], bool]) -> Operator:
     tags: Tags = frozenset(filter(has, TAG_TESTS))
     if not tags or op.shape[0] != op.shape[1]:
@@ -78,8 +83,7 @@ def _with_tags(op: Operator, has: Callable[[object], bool]) -> Operator:
     if lx.diagonal_tag in tags:
         op = Diagonal(op.matmul(jnp.ones((size, 1), op.dtype))[:, 0], size)
     elif lx.tridiagonal_tag in tags and size > 1:
-        bands = lx.tridiagonal(Declared(op, frozenset({lx.tridiagonal_tag})))
-        op = Chain(*(band[:, None, None] for band in bands))
+        op = _chain(Declared(op, frozenset({lx.tridiagonal_tag})))
     elif isinstance(op, Dense) and tags & (LOWER | UPPER):
         op = Dense(op.matrix, tags & (LOWER | UPPER))
     if tags & {lx.positive_semidefinite_tag, lx.negative_semidefinite_tag}:
@@ -101,7 +105,7 @@ def _adapt(op: Any, name: str = "op") -> Operator:
             one = jnp.ones((), jnp.result_type(*jax.tree.leaves(op.in_structure())))
             return Declared(Diagonal(as_float(one, name), op.in_size()), PSD)
         case lx.TridiagonalLinearOperator():
-            return Chain(*(as_float(band, name)[:, None, None] for band in lx.tridiagonal(op)))
+            return _chain(op)
         case lx.AddLinearOperator():
             return Sum(as_operator(op.operator1, name), as_operator(op.operator2, name))
         case lx.MulLinearOperator():

@@ -1,13 +1,16 @@
 """Turning what users pass into checked arrays of one float type."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
+ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
 DENSE_LIMIT = 8192
 """The largest n at which a structured operand may be treated as an n×n matrix."""
@@ -30,12 +33,14 @@ def check_dense(size: int, what: str) -> None:
 
 def numeric(x: Any, name: str) -> Array | np.ndarray:
     """`x` as a JAX or NumPy array of real numbers or booleans, in its own dtype."""
+    if x is None:
+        raise TypeError(f"`{name}` must be an array of numbers, got None.")
     if isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
         x = jnp.asarray(x)
     if not isinstance(x, jax.Array):
-        if hasattr(x, "todense"):
-            check_dense(max(x.shape), f"the sparse matrix `{name}`")
-            x = x.todense()
+        if (todense := getattr(x, "todense", None)) is not None:
+            check_dense(max(np.shape(x)), f"the sparse matrix `{name}`")
+            x = todense()
         if np.ma.is_masked(x):
             raise ValueError(f"`{name}` is a masked array. Pass its data, and `mask=` if needed.")
         given = type(x).__name__
@@ -93,13 +98,13 @@ def as_mask(mask: Any, name: str, size: int) -> Bool[Array, " n"] | Bool[np.ndar
         raise TypeError(f"`{name}` must be boolean, True where observed; got dtype {mask.dtype}.")
     if mask.shape != (size,):
         raise ValueError(f"`{name}` must have shape ({size},), got {mask.shape}.")
-    return mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+    return mask if isinstance(mask, Tracer) else np.asarray(mask)
 
 
 def as_indices(idx: ArrayLike | slice | Any, name: str, size: int) -> Int[Array | np.ndarray, " m"]:
     """Read `idx` as NumPy would, and check it now if its values are known."""
     idx = np.arange(size)[idx] if isinstance(idx, slice) else numeric(idx, name)
-    traced = isinstance(idx, jax.core.Tracer)
+    traced = isinstance(idx, Tracer)
     if idx.dtype == bool:
         if traced:
             raise TypeError(

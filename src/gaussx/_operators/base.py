@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import sym, total, unit_columns
-from .arguments import check_dense, float_type, shaped
+from .arguments import ArrayLike, check_dense, float_type, shaped
 
 Tags = frozenset[object]
 OperatorLike = lx.AbstractLinearOperator | ArrayLike

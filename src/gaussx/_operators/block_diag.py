@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from .arguments import shaped
+from .arguments import ArrayLike, shaped
 from .base import Operator, OperatorLike, Sum, Symmetrised, Tags, as_operator, shared_tags
 from .dense import Dense
 from .diagonal import Diagonal

@@ -4,11 +4,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._kernels.arrays import batched_dot, diagonal_of, sym
 from .alias import Alias
-from .arguments import shaped
+from .arguments import ArrayLike, shaped
 from .base import SYMMETRIC, Operator, Tags
 from .block_diag import BlockDiag
 from .dense import Dense, scale_rows

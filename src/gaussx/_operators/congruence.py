@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import nonnegative
+from .._kernels.arrays import TINY, nonnegative
 from .alias import Alias
-from .base import PSD, SYMMETRIC, Operator, Product, Sum, Symmetrised, Tags, add_all
+from .base import PSD, SYMMETRIC, Operator, Product, Scaled, Sum, Symmetrised, Tags, add_all
 from .block import Block
 from .block_diag import BlockDiag
 from .dense import Dense
 from .diagonal import Diagonal
 from .low_rank import Outer
-from .normalise import diagonal, expand, normalise, simplify
+from .normalise import diagonal, is_dense, normalise, simplify
 
 
 class Submatrix(Operator):
@@ -49,6 +49,10 @@ class Submatrix(Operator):
         return self.parent.entries(self.idx[rows], self.idx[columns])
 
     def terms(self) -> list[Operator] | None:
+        if self.shape[0] <= min(TINY, self.parent.shape[0] // 2):
+            return [
+                Dense(self.as_matrix())
+            ]  # The parent may know its entries better than its terms.
         closed, others = [], []
         for term in normalise(self.parent):
             if (part := term.submatrix(self.idx)) is None:
@@ -79,9 +83,18 @@ class Submatrix(Operator):
 
 def restrict(op: Operator, idx: Int[Array, " r"]) -> Operator:
     """The rows and columns of `op` at `idx`, cut out now if its structure allows."""
-    parts = [term.submatrix(idx) for term in expand(op)]
-    closed = [part for part in parts if part is not None]
-    return simplify(add_all(closed)) if len(closed) == len(parts) else Submatrix(op, idx)
+
+    def cut(op: Operator) -> Operator | None:
+        if (own := op.submatrix(idx)) is not None:
+            return own
+        if isinstance(op, Scaled):
+            inner = cut(op.operator)
+            return inner and inner.scaled(op.scalar)
+        parts = [cut(term) for term in op.terms() or []]
+        return add_all([part for part in parts if part]) if parts and all(parts) else None
+
+    part = cut(op) or Submatrix(op, idx)
+    return simplify(part) if isinstance(part, Sum) and is_dense(part) else part
 
 
 def rescale(op: Operator, scales: Float[Array, " n"]) -> Operator | None:
@@ -140,6 +153,12 @@ class Congruence(Alias):
         if isinstance(A, Diagonal):
             return A.values**2 * self.K.main_diagonal()
         return diagonal(self.expanded())
+
+    def submatrix(self, idx: Int[Array, " r"]) -> Operator:
+        A = simplify(self.A)
+        return (
+            Congruence(Dense(A.as_matrix()[idx]), self.K) if is_dense(A) else Submatrix(self, idx)
+        )
 
     def terms(self) -> list[Operator]:
         match A := simplify(self.A):

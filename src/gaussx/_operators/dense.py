@@ -14,6 +14,11 @@ def scale_rows(scales: Float[Array, "*shape"], x: Array) -> Array:
     return jnp.where(scales == 0, 0, x) * scales
 
 
+def _gather(matrix: Array, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Array:
+    """The shorter index goes first. A Kronecker product repeats indices, so one may be long."""
+    return matrix[rows][:, columns] if len(rows) <= len(columns) else matrix[:, columns][rows]
+
+
 class Dense(Operator):
     """A plain matrix, and whether it is triangular."""
 
@@ -46,7 +51,7 @@ class Dense(Operator):
         return diagonal_of(self.matrix)
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
-        return self.matrix[rows][:, columns]
+        return _gather(self.matrix, rows, columns)
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         return type(self)(scalar * self.matrix, self.triangle)
@@ -90,4 +95,4 @@ class DenseSymmetric(Dense):
         return sym(self.matrix)
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
-        return 0.5 * (self.matrix[rows][:, columns] + self.matrix[columns][:, rows].T)
+        return 0.5 * (_gather(self.matrix, rows, columns) + _gather(self.matrix, columns, rows).T)

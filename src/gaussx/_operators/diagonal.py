@@ -2,10 +2,10 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import plus_diagonal
-from .arguments import shaped
+from .arguments import ArrayLike, shaped
 from .base import DIAGONAL, Operator, OperatorLike, Sum, Tags, as_square
 
 

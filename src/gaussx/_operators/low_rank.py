@@ -1,11 +1,11 @@
 """Low-rank terms, alone or on top of another operator."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import dot
 from .alias import Alias
-from .arguments import shaped
+from .arguments import ArrayLike, shaped
 from .base import PSD, SYMMETRIC, Operator, OperatorLike, Sum, Tags, as_operator
 from .dense import scale_rows
 

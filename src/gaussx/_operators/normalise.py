@@ -6,6 +6,7 @@ from functools import reduce
 from jaxtyping import Array, Float
 
 from .._kernels.arrays import total
+from .arguments import DENSE_LIMIT
 from .base import Operator, Product, Scaled, Symmetrised, add_all
 from .block_diag import BlockDiag
 from .dense import Dense
@@ -70,10 +71,16 @@ def _multiply_out(product: Product) -> list[Operator]:
     if len(product.factors) == 1:
         return expand(product.factors[0])
     left, right = product.halves()
-    if 2 * left.shape[1] < min(product.shape):
+    stored = max((math.prod(f.shape) for f in product.factors if is_dense(f)), default=-1)
+
+    def low_rank() -> list[Operator]:
         return [Outer(left.as_matrix(), None, right.T.as_matrix())]
-    size = math.prod(product.shape)
-    if any(math.prod(f.shape) >= size and is_dense(f) for f in product.factors):
+
+    if stored >= max(math.prod(left.shape), math.prod(right.shape)) and 2 * left.shape[1] < min(
+        product.shape
+    ):
+        return low_rank()
+    if stored >= math.prod(product.shape):
         return [Dense(product.as_matrix())]
 
     def times(lefts: list[Operator], factor: Operator) -> list[Operator]:
@@ -88,9 +95,8 @@ def _multiply_out(product: Product) -> list[Operator]:
             U = Product(*product.factors[:i], Dense(outer.U)).as_matrix()
             V = Product(Dense(outer.right.T), *product.factors[i + 1 :]).as_matrix().T
             return [Outer(U, outer.core, V)]
-    if any(is_dense(f) and math.prod(f.shape) >= math.prod(left.shape) for f in product.factors):
-        return [Outer(left.as_matrix(), None, right.T.as_matrix())]
-    return [product]
+    narrow = 2 * left.shape[1] < min(product.shape) and left.shape[1] <= DENSE_LIMIT
+    return low_rank() if narrow or stored >= math.prod(left.shape) else [product]
 
 
 def _multiply(a: Operator, b: Operator) -> Operator | None:

@@ -1,10 +1,10 @@
 """Symmetric Toeplitz matrices: a stationary covariance on a regular grid."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._kernels.toeplitz import toeplitz_product
-from .arguments import shaped
+from .arguments import ArrayLike, shaped
 from .base import SYMMETRIC, Operator, Tags
 from .diagonal import Diagonal
 
