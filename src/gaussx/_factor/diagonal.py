@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import safe_sqrt
+from .._kernels.arrays import safe_sqrt, sym, weighted_gram
 from .._operators.base import Operator
 from .._operators.diagonal import Diagonal
 from .base import Factorization, Root
@@ -20,6 +20,9 @@ class Elementwise(Factorization):
 
     def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return self.inverse().matmul(b)
+
+    def _gram(self, U: Float[Array, "n k"]) -> Float[Array, "k k"]:
+        return sym(weighted_gram(U, self.inverse().main_diagonal()))
 
     def log_abs_det(self) -> Float[Array, ""]:
         logs = jnp.log(abs(self.operator.values))

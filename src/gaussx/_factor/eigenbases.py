@@ -1,13 +1,13 @@
 """Finding the basis of each axis in which a sum of Kronecker products is diagonal."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from .._kernels.arrays import epsilon
-from .._kernels.cholesky import cholesky_factor
+from .._kernels.arrays import epsilon, sym
+from .._kernels.cholesky import CholeskyFactor, cholesky_factor
 from .._kernels.derivatives import frozen
 from .._operators.base import SYMMETRIC
 from .axes import Grid, Term, as_matrix, common_sizes, merge_terms, on_axes
@@ -16,30 +16,65 @@ from .spectral import Basis, Spectral, project, spectrum_of
 from .table import Terms
 
 
-def _diagonalise(
-    factors: Term, weights: list[Any], size: int, definite: bool
-) -> tuple[Basis, list[Array], Array | float]:
-    """The basis of one axis, each factor's diagonal in it, and −2 log |det basis|."""
-    matrices = [factor for factor in factors if factor.ndim == 2]
-    if not matrices:
-        return None, [project(factor, None, size) for factor in factors], 0.0
-    if sum(factor.ndim > 0 for factor in factors) == 1:
-        eigenvalues, basis = jnp.linalg.eigh(matrices[0])
-        values = [eigenvalues if F.ndim else project(F, None, size) for F in factors]
-        lengths, offset = 1.0, 0.0
-    else:
-        # K summed over the other axes is positive definite if K is, whichever term is.
-        first, second = (w * as_matrix(F, size) for w, F in zip(weights, factors, strict=True))
-        L = cholesky_factor(first + second)
-        basis = L.backward(jnp.linalg.eigh(L.forward(L.forward(first).T))[1])
-        values = [project(factor, basis, size) for factor in factors]
-        lengths, offset = (basis**2).sum(0), L.logdet()
-    for t, factor in enumerate(factors):
-        if factor.ndim == 2 and definite:  # Round-off below zero must not outweigh the noise.
-            noise = 4 * math.sqrt(size) * epsilon(basis) * abs(factor).sum(0).max() * lengths
-            sign = jnp.sign(jnp.trace(factor))
-            values[t] = jnp.where((sign * values[t] < 0) & (abs(values[t]) < noise), 0, values[t])
-    return basis, values, offset
+class _Problem(NamedTuple):
+    """The symmetric matrix to diagonalise on one axis, and the factor that whitened it."""
+
+    matrix: Float[Array, "m m"]
+    whitener: CholeskyFactor | None
+
+
+def _problem(grid: Grid, sizes: tuple[int, ...], axis: int) -> _Problem | None:
+    factors = [term[axis] for term in grid if term[axis].ndim]
+    if all(factor.ndim == 1 for factor in factors):
+        return None
+    if len(factors) == 1:
+        return _Problem(factors[0], None)
+
+    def summed(term: Term) -> Array:
+        means = [project(F, None, n).mean() for F, n in zip(term, sizes, strict=True)]
+        return math.prod(means[:axis] + means[axis + 1 :]) * as_matrix(term[axis], sizes[axis])
+
+    # K summed over the other axes is positive definite if K is, whichever term is.
+    first, second = map(summed, grid)
+    L = cholesky_factor(first + second)
+    return _Problem(sym(L.forward(L.forward(first).T)), L)
+
+
+def _eigh_each(problems: dict[int, _Problem]) -> dict[int, tuple[Array, Array]]:
+    """Matrices of one size go in one batch, which a CPU spreads over its cores."""
+    results = {}
+    for size in {len(problem.matrix) for problem in problems.values()}:
+        axes = [axis for axis, problem in problems.items() if len(problem.matrix) == size]
+        batch = jnp.stack([problems[axis].matrix for axis in axes])
+        values, vectors = jnp.linalg.eigh(batch.mT, symmetrize_input=False)
+        results |= {axis: (values[i], vectors[i]) for i, axis in enumerate(axes)}
+    return results
+
+
+def _one_signed(values: Float[Array, " m"], scale: Array) -> Float[Array, " m"]:
+    """Zero in place of round-off with the wrong sign, which could outweigh a small noise."""
+    round_off = abs(values) < 4 * math.sqrt(len(values)) * epsilon(values) * scale
+    return jnp.where(round_off & (values.sum() * values < 0), 0, values)
+
+
+def _diagonalise(grid: Grid, sizes: tuple[int, ...]) -> tuple[tuple[Basis, ...], Grid, Array]:
+    """The bases, each factor's diagonal in its basis, and −2 log |det P|."""
+    problems = {i: p for i in range(len(sizes)) if (p := _problem(grid, sizes, i)) is not None}
+    bases: list[Basis] = [None] * len(sizes)
+    values = [[project(F, None, n) for F, n in zip(term, sizes, strict=True)] for term in grid]
+    offset = jnp.zeros((), grid[0][0].dtype)
+    for i, (eigenvalues, vectors) in _eigh_each(problems).items():
+        L = problems[i].whitener
+        bases[i] = P = vectors if L is None else L.backward(vectors)
+        if L is not None:
+            offset += math.prod(sizes) // sizes[i] * L.logdet()
+        for t, term in enumerate(grid):
+            if L is not None:
+                scale = abs(as_matrix(term[i], sizes[i])).sum(0).max() * (P**2).sum(0)
+                values[t][i] = _one_signed(project(term[i], P, sizes[i]), scale)
+            elif term[i].ndim:
+                values[t][i] = _one_signed(eigenvalues, abs(eigenvalues).max())
+    return tuple(bases), tuple(map(tuple, values)), offset
 
 
 def _line_up(terms: Terms) -> tuple[Grid, tuple[int, ...], bool] | None:
@@ -65,16 +100,7 @@ def spectral_rule(terms: Terms, definite: bool) -> Factorization | None:
     grid, sizes, whitens = layout
     if whitens and not definite:
         return None
-    constants = frozen(grid)
-    means = [[project(F, None, n).mean() for F, n in zip(t, sizes, strict=True)] for t in constants]
-    bases, columns, offset = [], [], jnp.zeros((), terms[0].dtype)
-    for i, factors in enumerate(zip(*constants, strict=True)):
-        weights = [math.prod(term[:i] + term[i + 1 :]) for term in means]
-        basis, column, logdet = _diagonalise(factors, weights, sizes[i], definite)
-        bases.append(basis)
-        columns.append(column)
-        offset += math.prod(sizes) // sizes[i] * logdet
-    values = tuple(zip(*columns, strict=True))
+    bases, values, offset = _diagonalise(frozen(grid), sizes)
     spectrum = spectrum_of(values)
     ok = (jnp.isfinite(spectrum) & (spectrum > 0 if definite else spectrum != 0)).all()
-    return Spectral(ok, grid, values, tuple(bases), offset, not whitens, definite=definite)
+    return Spectral(ok, grid, values, bases, offset, not whitens, definite=definite)

@@ -11,9 +11,10 @@ from .._kernels.arrays import (
     plus_diagonal,
     rarely,
     sym,
+    tdot,
 )
 from .._kernels.cholesky import cholesky_factor
-from .._kernels.derivatives import frozen
+from .._kernels.derivatives import frozen, implicit
 from .._kernels.roots import update_root
 from .._operators.base import Operator, Sum, add_all
 from .._operators.diagonal import Diagonal
@@ -38,7 +39,7 @@ class Woodbury(Factorization):
         return Sum(self.base, self.outer)
 
     def _project(self, x: Float[Array, "n c"]) -> Float[Array, "k c"]:
-        return dot(x.T, self.outer.right).T
+        return tdot(self.outer.right, x)
 
     def _spread(self, v: Float[Array, "k c"]) -> Float[Array, "n c"]:
         return dot(self.outer.U, self.outer.weigh(v))
@@ -58,8 +59,20 @@ class Woodbury(Factorization):
     def mahalanobis(self, b: Float[Array, "n c"]) -> Float[Array, " c"]:
         if not self.definite:
             return super().mahalanobis(b)
-        v = self._weights(b)  # The two terms below do not cancel if the weights are positive.
-        return self.base.mahalanobis(b - self._spread(v)) + (v * self.outer.weigh(v)).sum(0)
+
+        def value(at: tuple[Woodbury, Array]) -> Array:
+            F, b = at
+            v = F._weights(b)  # The two terms do not cancel if the weights are positive.
+            return F.base.mahalanobis(b - F._spread(v)) + (v * F.outer.weigh(v)).sum(0)
+
+        def rule(at: tuple[Woodbury, Array], moving: tuple[Woodbury, Array]) -> Array:
+            # The value is stationary in z = Cv, so z can be held still.
+            (F, b), (G, c) = at, moving
+            v = F._weights(b)
+            fit = G.base.mahalanobis(c - dot(G.outer.U, F.outer.weigh(v)))
+            return fit - (v * G.outer.weigh(v)).sum(0)
+
+        return implicit(value, rule, (self, b))
 
     def log_abs_det(self) -> Float[Array, ""]:
         return self.base.log_abs_det() + self.capacitance.log_abs_det()
@@ -128,7 +141,7 @@ def low_rank_rule(terms: Terms, definite: bool) -> Factorization | None:
     if outer.rank == 0:
         return base
     symmetric = outer.V is None and (base.definite or isinstance(base, Elementwise))
-    gram = base.gram(outer.U) if symmetric else dot(outer.right.T, base.apply_inverse(outer.U))
+    gram = base.gram(outer.U) if symmetric else tdot(outer.right, base.apply_inverse(outer.U))
     capacitance = factor_matrix(
         plus_diagonal(outer.transpose().weigh(gram.T).T, 1.0), definite and outer.core is None
     )

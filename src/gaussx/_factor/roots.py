@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import dot, kron_apply, nan_unless, rarely, safe_sqrt, total
+from .._kernels.arrays import dot, kron_apply, nan_unless, rarely, safe_sqrt, tdot, total
 from .._kernels.derivatives import frozen
 from .._kernels.roots import symmetric_root, update_root
 from .._operators.arguments import DENSE_LIMIT
@@ -129,7 +129,7 @@ def _low_rank_root(outer: Outer, rest: list[Operator]) -> Root:
         # (I + U T UᵀB⁻¹) R, which is smooth in the weights through zero.
         x = R.apply(z[: R.width])
         T = update_root(F.gram(U), outer.core_matrix())
-        return x + dot(U, dot(T, dot(U.T, F.apply_inverse(x))))
+        return x + dot(U, dot(T, tdot(U, F.apply_inverse(x))))
 
     def weighted(z: Array) -> Array:
         return dot(

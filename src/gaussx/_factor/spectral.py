@@ -20,8 +20,9 @@ from jaxtyping import Array, Float
 from .._kernels.arrays import dot, kron_apply, total
 from .._kernels.derivatives import frozen, implicit, limit_order
 from .._operators.arguments import DENSE_LIMIT
-from .._operators.base import Operator, Sum
-from .._operators.dense import DenseSymmetric
+from .._operators.base import SYMMETRIC, Operator, Sum
+from .._operators.declared import Declared
+from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.kronecker import Kronecker
 from .axes import Grid, Term, as_matrix, common_sizes, on_axes
@@ -73,7 +74,7 @@ class Spectral(Diagonalised):
     def _kronecker(self, term: Sequence[Array]) -> Operator:
         factors = zip(term, self.sizes, strict=True)
         return Kronecker(
-            *(DenseSymmetric(F) if F.ndim == 2 else Diagonal(F, n) for F, n in factors)
+            *(Declared(Dense(F), SYMMETRIC) if F.ndim == 2 else Diagonal(F, n) for F, n in factors)
         )
 
     def expanded(self) -> Operator:
@@ -125,8 +126,9 @@ class Spectral(Diagonalised):
         return jnp.moveaxis(x.reshape(self.sizes), axis, 0).reshape(self.sizes[axis], -1)
 
     def _logdet_rule(self, moving: Any) -> Float[Array, ""]:
-        def first_order(grid: Grid, F: Spectral) -> Array:
-            return (spectrum_of(F._live_values(grid)) / F.spectrum()).sum()
+        def score(F: Spectral) -> Grid:
+            slopes = jax.grad(lambda values: jnp.log(abs(spectrum_of(values))).sum())(F.values)
+            return jax.vjp(F._live_values, F.grid)[1](slopes)[0]
 
         def second_order(grid: Grid, F: Spectral) -> Array:
             spectrum = spectrum_of(F._live_values(grid))
@@ -142,8 +144,8 @@ class Spectral(Diagonalised):
             what = "third derivatives of a log-determinant that comes from eigenvectors"
             return jax.grad(second_order)(limit_order(G.grid, 1, what), frozen(F))
 
-        score = implicit(lambda F: jax.grad(first_order)(F.grid, F), score_rule, self)
-        return total(jax.tree.leaves(jax.tree.map(lambda S, F: (S * F).sum(), score, moving.grid)))
+        scores = implicit(score, score_rule, self)
+        return total(jax.tree.leaves(jax.tree.map(lambda S, F: (S * F).sum(), scores, moving.grid)))
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
         def value(F: Spectral, values: Grid | None = None) -> Array:

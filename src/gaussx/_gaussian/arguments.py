@@ -7,8 +7,8 @@ import lineax as lx
 from jaxtyping import Array, Float
 
 from .._operators.arguments import as_float, shaped
-from .._operators.base import Operator, as_operator, as_square
-from .._operators.declared import psd, undeclared
+from .._operators.base import PSD, Operator, as_operator, as_square
+from .._operators.declared import Declared, undeclared
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 
@@ -45,4 +45,8 @@ def as_data(y: Any, name: str, size: int) -> Float[Array, " m"]:
 def standard_form(cov: Operator) -> Operator:
     """`cov`, with one pytree structure for all dense ones, so that they can be `scan` carries."""
     inner = undeclared(cov)
-    return psd(Dense(inner.as_matrix())) if isinstance(inner, Dense) else cov
+    if not isinstance(inner, Dense):
+        return cov
+    return Declared(
+        inner if type(inner) is Dense and not inner.tags else Dense(inner.as_matrix()), PSD
+    )

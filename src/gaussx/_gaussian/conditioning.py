@@ -10,7 +10,7 @@ from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse, inverse_of
 from .._factor.roots import whiten
 from .._factor.table import factor
-from .._kernels.arrays import dot, nan_unless, unit_columns
+from .._kernels.arrays import dot, nan_unless, tdot, unit_columns
 from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, split_indices
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled
@@ -46,11 +46,14 @@ def conditional(
         [0.45] [[1.5]]
     """
     cov = as_square(cov, "cov")
-    return _conditional(loc, cov, as_indices(obs_idx, "obs_idx", cov.shape[0]), obs_values)
+    return compiled_conditional(loc, cov, as_indices(obs_idx, "obs_idx", cov.shape[0]), obs_values)
 
 
 @compiled
-def _conditional(loc: ArrayLike, cov: Operator, obs_idx: Any, obs_values: ArrayLike) -> Moments:
+def compiled_conditional(
+    loc: ArrayLike, cov: Operator, obs_idx: Any, obs_values: ArrayLike
+) -> Moments:
+    """`conditional`, once concrete indices have been checked."""
     size, count = cov.shape[0], len(obs_idx)
     values = as_data(obs_values, "obs_values", count)
     loc, K, values = promote((as_mean(loc, "loc", size), cov, values))
@@ -62,7 +65,7 @@ def _conditional(loc: ArrayLike, cov: Operator, obs_idx: Any, obs_values: ArrayL
     if P is None and is_dense(unwrapped(K)):
         F = Cholesky.of(K.entries(seen, seen))
         W, prior = F.substitute(K.entries(seen, rest)), K.entries(rest, rest)
-        mean = loc[rest] + dot(W.T, F.substitute(residual))[:, 0]
+        mean = loc[rest] + tdot(W, F.substitute(residual))[:, 0]
         ok &= F.ok
         return nan_unless(ok, mean), settled(prior - dot(W.T, W), jnp.diagonal(prior), ok)
     many = P is None and count > MANY

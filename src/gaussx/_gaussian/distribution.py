@@ -25,7 +25,7 @@ from .._operators.dense import Dense
 from .._operators.low_rank import LowRankUpdate
 from .._operators.normalise import diagonal, is_dense
 from .arguments import as_data, as_design, as_mean, as_noise, standard_form
-from .conditioning import MANY, conditional
+from .conditioning import MANY, compiled_conditional
 from .density import LOG_2PI, log_density
 from .posterior import covariance_update, precision_update, valid_noise
 
@@ -97,7 +97,8 @@ class MultivariateNormal(eqx.Module):
 
     def condition(self, obs_idx: ArrayLike | slice, obs_values: ArrayLike) -> "MultivariateNormal":
         """The law of the other entries, given x[obs_idx] = obs_values. See `conditional`."""
-        return MultivariateNormal(*conditional(self.loc, self.cov_operator, obs_idx, obs_values))
+        obs_idx = as_indices(obs_idx, "obs_idx", len(self.loc))
+        return _condition(self.loc, self.cov_operator, obs_idx, obs_values)
 
     def predict(self, A: OperatorLike, noise: OperatorLike = 0.0) -> "MultivariateNormal":
         """The law of Ax + ε, where ε has variance `noise`: a scalar, a vector or an operator.
@@ -155,6 +156,13 @@ def _marginal(loc: Array, cov: Operator, idx: Any) -> MultivariateNormal:
     one = nan_unless(ok, jnp.ones((), loc.dtype))
     part = restrict(cov.symmetric_part(), idx)
     return MultivariateNormal(one * loc[idx], psd(part.scaled(one)))
+
+
+@compiled
+def _condition(
+    loc: Array, cov: Operator, obs_idx: Any, obs_values: ArrayLike
+) -> MultivariateNormal:
+    return MultivariateNormal(*compiled_conditional(loc, cov, obs_idx, obs_values))
 
 
 @compiled

@@ -16,6 +16,7 @@ from .._kernels.arrays import (
     nan_unless,
     nonnegative,
     sym,
+    tdot,
 )
 from .._kernels.derivatives import frozen
 from .._operators.alias import Alias
@@ -63,7 +64,7 @@ class Conditioned(Alias):
 
     def _pull_back(self, x: Float[Array, "n k"]) -> tuple[Array, Array]:
         """(I − GH)ᵀx and Gᵀx."""
-        weights = self.innovation.substitute(dot(x.T, self.W).T, transpose=True)
+        weights = self.innovation.substitute(tdot(self.W, x), transpose=True)
         return x - self.H.T.matmul(weights), weights
 
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -121,7 +122,7 @@ def covariance_update(
         ok, weights = F.ok & valid_noise(R), F.apply_inverse(cross)
         plain = prior - dot(weights.T, cross)
         joseph = plain - dot((H.matmul(plain.T) - R.matmul(weights)).T, weights)
-        mean = mean + dot(weights.T, residual)[:, 0]
+        mean = mean + tdot(weights, residual)[:, 0]
         return nan_unless(ok, mean), settled(sym(joseph), diagonal_of(prior), ok)
     check_dense(count, f"{count:,} observations of this structure")
     cross = K.matmul(H.T.as_matrix())

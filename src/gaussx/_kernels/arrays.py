@@ -38,6 +38,34 @@ def _tiny_dot(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n
     return (a[:, :, None] * b[None]).sum(1)
 
 
+def tdot(a: Float[Array, "n m"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
+    """aᵀb. XLA copies the operand that it transposes, so that should be the narrower one."""
+    return dot(a.T, b) if a.shape[1] <= b.shape[1] else dot(b.T, a).T
+
+
+def weighted_gram(U: Float[Array, "n k"], weights: Float[Array, " n"]) -> Float[Array, "k k"]:
+    """Uᵀ diag(weights) U."""
+    rows = max(2**18 // max(U.shape[1], 1), 4 * U.shape[1])
+
+    def whole(U: Array, weights: Array) -> Array:
+        return dot((weights[:, None] * U).T, U)
+
+    def in_cache(U: Array, weights: Array) -> Array:
+        def add(i: Array, gram: Array) -> Array:
+            return gram + whole(
+                *(lax.dynamic_slice_in_dim(x, i * rows, rows) for x in (U, weights))
+            )
+
+        count = len(U) // rows
+        return lax.fori_loop(0, count, add, whole(U[count * rows :], weights[count * rows :]))
+
+    # A CPU spends longer on an n×k temporary than on the product. But slicing rows would
+    # gather an array that is sharded across devices.
+    if len(U) < 2 * rows or jax.device_count() > 1:
+        return whole(U, weights)
+    return lax.platform_dependent(U, weights, cpu=in_cache, default=whole)
+
+
 def sym(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
     """The symmetric part."""
     return 0.5 * (matrix + matrix.mT)

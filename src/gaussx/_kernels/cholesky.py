@@ -6,6 +6,7 @@ These routines give values only. `_factor.dense` adds the derivatives.
 import abc
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -121,6 +122,7 @@ def _traced_once(method: Method) -> Method:
 
 
 Entries = dict[tuple[int, int], Array]
+_FUSED = 4
 
 
 def _triangle(n: int) -> list[tuple[int, int]]:
@@ -137,9 +139,14 @@ def _rows(array: Array) -> list[Array]:
     return [lax.index_in_dim(array, i, keepdims=False) for i in range(len(array))]
 
 
-def _assemble(rows: Sequence[Array]) -> Array:
-    """`jnp.stack`. A chain of selects fuses with its users, which a concatenation does not."""
-    if rows[0].size > 1:
+def _right_side(b: Float[Array, "n k"]) -> list[Array]:
+    """The rows of `b`: scalars if it is one column, since a reshape would split XLA's fusions."""
+    return _rows(b.ravel() if b.shape[1] == 1 else b)
+
+
+def _assemble(rows: Sequence[Array], limit: int = _FUSED) -> Array:
+    """`jnp.stack`. A short chain of selects fuses with its users; a concatenation does not."""
+    if rows[0].size > 1 or len(rows) > limit:
         return jnp.stack(rows)
     shape = (len(rows), *rows[0].shape)
     position = lax.broadcasted_iota(jnp.int32, shape, 0)
@@ -149,36 +156,40 @@ def _assemble(rows: Sequence[Array]) -> Array:
     return result
 
 
+def _assemble_matrix(rows: Sequence[Sequence[Array]]) -> Float[Array, "n n"]:
+    n = len(rows)
+    if n > _FUSED:
+        return jnp.stack([jnp.stack(row) for row in rows])
+    return _assemble([entry for row in rows for entry in row], n * n).reshape(n, n)
+
+
 @jax.jit
-def _unrolled_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, " packed"]:
-    K = [_rows(row) for row in _rows(matrix)]
+def _unrolled_cholesky(matrix: Float[Array, "n n"]) -> tuple[Array, ...]:
+    n, K = len(matrix), _rows(matrix.ravel())
     L: Entries = {}
-    for i, j in _triangle(len(K)):
-        entry = K[i][i] if i == j else 0.5 * (K[i][j] + K[j][i])
+    for i, j in _triangle(n):
+        entry = K[i * n + i] if i == j else 0.5 * (K[i * n + j] + K[j * n + i])
         entry = _less(entry, [(L[i, k], L[j, k]) for k in range(j)])
         L[i, j] = lax.rsqrt(entry) if i == j else entry * L[j, j]
-    return jnp.stack(list(L.values()))
+    return tuple(L.values())
 
 
 class _Unrolled(CholeskyFactor):
-    """One scalar operation per entry. The diagonal is stored as its reciprocal.
+    """One scalar per entry, so that within a program L is never written out as a matrix."""
 
-    XLA cancels the packing against the unpacking, so within one program the entries are
-    never written out as a matrix.
-    """
-
-    packed: Float[Array, " packed"]
+    packed: tuple[Float[Array, ""], ...]
+    """The lower triangle by columns, with reciprocals on the diagonal."""
 
     def _unpack(self) -> tuple[int, Entries]:
         n = math.isqrt(2 * len(self.packed))
-        return n, dict(zip(_triangle(n), _rows(self.packed), strict=True))
+        return n, dict(zip(_triangle(n), self.packed, strict=True))
 
     @_traced_once
     def lower(self) -> Float[Array, "n n"]:
         n, L = self._unpack()
         L |= {(i, i): 1 / L[i, i] for i in range(n)}
         zero = jnp.zeros_like(L[0, 0])
-        return _assemble([L.get((i, j), zero) for i in range(n) for j in range(n)]).reshape(n, n)
+        return _assemble_matrix([[L.get((i, j), zero) for j in range(n)] for i in range(n)])
 
     def pivots(self) -> Float[Array, " n"]:
         n, L = self._unpack()
@@ -193,19 +204,21 @@ class _Unrolled(CholeskyFactor):
 
     @_traced_once
     def forward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(_rows(b), False))
+        return _assemble(self._substitute(_right_side(b), False)).reshape(b.shape)
 
     @_traced_once
     def backward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(_rows(b), True))
+        return _assemble(self._substitute(_right_side(b), True)).reshape(b.shape)
 
     @_traced_once
     def solve(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(self._substitute(_rows(b), False), True))
+        return _assemble(self._substitute(self._substitute(_right_side(b), False), True)).reshape(
+            b.shape
+        )
 
     @_traced_once
     def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
-        return total(z * z for z in self._substitute(_rows(b), False))
+        return total(z * z for z in self._substitute(_right_side(b), False)).reshape(b.shape[1])
 
     @_traced_once
     def logdet(self) -> Float[Array, ""]:
@@ -215,6 +228,12 @@ class _Unrolled(CholeskyFactor):
         return -2 * total(jnp.log(pair) for pair in pairs)
 
     @_traced_once
+    def ok(self) -> Bool[Array, ""]:
+        n, L = self._unpack()
+        reciprocals = [L[i, i] for i in range(n)]
+        return jnp.isfinite(total(reciprocals)) & (reduce(jnp.minimum, reciprocals) > 0)
+
+    @_traced_once
     def inverse(self) -> Float[Array, "n n"]:
         n, L = self._unpack()
         Z: Entries = {}
@@ -222,4 +241,4 @@ class _Unrolled(CholeskyFactor):
             start = L[j, j] if i == j else jnp.zeros_like(L[j, j])
             products = [(Z[i, k], L[k, j]) for k in range(j + 1, n)]
             Z[i, j] = Z[j, i] = _less(start, products) * L[j, j]
-        return _assemble([Z[i, j] for i in range(n) for j in range(n)]).reshape(n, n)
+        return _assemble_matrix([[Z[i, j] for j in range(n)] for i in range(n)])

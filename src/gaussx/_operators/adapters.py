@@ -99,7 +99,8 @@ def _adapt(op: Any, name: str = "op") -> Operator:
         case lx.TaggedLinearOperator():
             return _with_tags(as_operator(op.operator, name), op.tags.__contains__)
         case lx.DiagonalLinearOperator():
-            values = as_float(lx.diagonal(op), name)
+            is_vector = isinstance(op.diagonal, jax.Array) and op.diagonal.ndim == 1
+            values = as_float(op.diagonal if is_vector else lx.diagonal(op), name)
             return Diagonal(values, len(values))
         case lx.IdentityLinearOperator() if op.in_size() == op.out_size():
             one = jnp.ones((), jnp.result_type(*jax.tree.leaves(op.in_structure())))

@@ -49,7 +49,7 @@ def numeric(x: Any, name: str) -> Array | np.ndarray:
             x = x.astype(float) if x.dtype == object else x  # As pandas' nullable types give.
         except (TypeError, ValueError) as error:
             raise TypeError(f"`{name}` must be an array of numbers, got {given}: {error}") from None
-    if x.dtype.kind not in "fiub" and not jnp.issubdtype(x.dtype, jnp.floating):
+    if x.dtype.kind not in "iub" and not _is_float(x):
         raise TypeError(f"`{name}` must hold real numbers, got dtype {x.dtype}.")
     return x
 
@@ -75,20 +75,29 @@ def shaped(x: Any, name: str, *shapes: tuple[int | str, ...]) -> Float[Array, ".
     raise ValueError(f"`{name}` must have shape {expected}, got {x.shape}.")
 
 
+def _is_float(x: Any) -> bool:
+    return x.dtype.kind == "f" or x.dtype == jnp.bfloat16
+
+
 def float_type(tree: Any) -> jnp.dtype:
     """The type that JAX promotes the float leaves to, and at least float32."""
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    types = {x.dtype for x in floats if not getattr(x, "weak_type", False)}
-    types = types or {x.dtype for x in floats} or {jnp.result_type(float)}
-    return max(jnp.dtype("float32"), *types, key=lambda dtype: dtype.itemsize)
+    floats = [x for x in jax.tree.leaves(tree) if _is_float(x)]
+    floats = [x for x in floats if not getattr(x, "weak_type", False)] or floats
+    if not floats:
+        return jnp.result_type(float)
+    return jnp.dtype("float64" if any(x.dtype.itemsize == 8 for x in floats) else "float32")
 
 
 def promote(tree: T) -> T:
     """`tree` with all its float leaves in their common type."""
     dtype = float_type(tree)
-    return jax.tree.map(
-        lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
-    )
+
+    def settled(x: Any) -> bool:
+        return not _is_float(x) or (x.dtype == dtype and not getattr(x, "weak_type", True))
+
+    if all(map(settled, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: x if settled(x) else jnp.asarray(x, dtype), tree)
 
 
 def as_mask(mask: Any, name: str, size: int) -> Bool[Array, " n"] | Bool[np.ndarray, " n"]:

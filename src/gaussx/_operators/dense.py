@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import diagonal_of, dot, sym
+from .._kernels.arrays import diagonal_of, dot, sym, tdot
 from .base import DIAGONAL, SYMMETRIC, Operator, Tags
 
 
@@ -86,7 +86,7 @@ class DenseSymmetric(Dense):
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         if x.shape[1] > 1:
             return dot(sym(self.matrix), x)
-        return 0.5 * (dot(self.matrix, x) + dot(x.T, self.matrix).T)
+        return 0.5 * (dot(self.matrix, x) + tdot(self.matrix, x))
 
     def transpose(self) -> Operator:
         return self

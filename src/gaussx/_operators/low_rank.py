@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import dot
+from .._kernels.arrays import dot, tdot
 from .alias import Alias
 from .arguments import ArrayLike, shaped
 from .base import PSD, SYMMETRIC, Operator, OperatorLike, Sum, Tags, as_operator
@@ -49,7 +49,7 @@ class Outer(Operator):
         return self.weigh(jnp.eye(self.rank, dtype=self.dtype))
 
     def matmul(self, x: Float[Array, "m c"]) -> Float[Array, "n c"]:
-        return dot(self.U, self.weigh(dot(x.T, self.right).T))
+        return dot(self.U, self.weigh(tdot(self.right, x)))
 
     def transpose(self) -> "Outer":
         if self.V is None:
