@@ -1,5 +1,6 @@
 """Structured Gaussian linear algebra in JAX: exact, differentiable and fast."""
 
+from . import messages
 from ._factor.base import Factorization
 from ._factor.table import register_rule
 from ._gaussian.conditioning import conditional, conditional_variance, schur_complement
@@ -45,6 +46,7 @@ __all__ = [
     "kl_divergence",
     "log_marginal_likelihood",
     "logdet",
+    "messages",
     "psd",
     "register_rule",
     "schur_complement",

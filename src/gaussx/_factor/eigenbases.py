@@ -1,8 +1,10 @@
 """Finding the basis of each axis in which a sum of Kronecker products is diagonal."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -42,9 +44,12 @@ def _problem(grid: Grid, sizes: tuple[int, ...], axis: int) -> _Problem | None:
 
 def _eigh_each(problems: dict[int, _Problem]) -> dict[int, tuple[Array, Array]]:
     """Matrices of one size go in one batch, which a CPU spreads over its cores."""
-    results = {}
-    for size in {len(problem.matrix) for problem in problems.values()}:
-        axes = [axis for axis, problem in problems.items() if len(problem.matrix) == size]
+    # Older JAX can deadlock when two batched LAPACK calls run at once.
+    batches = jax.__version_info__ >= (0, 12, 2)
+    groups, results = defaultdict(list), {}
+    for axis, problem in problems.items():
+        groups[len(problem.matrix) if batches else axis].append(axis)
+    for axes in groups.values():
         batch = jnp.stack([problems[axis].matrix for axis in axes])
         values, vectors = jnp.linalg.eigh(batch.mT, symmetrize_input=False)
         results |= {axis: (values[i], vectors[i]) for i, axis in enumerate(axes)}

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, sym
 from .._kernels.derivatives import frozen
-from .._operators.arguments import check_dense
+from .._operators.arguments import DENSE_LIMIT, check_dense
 from .._operators.base import Operator, Scaled, Sum, add_all
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
@@ -73,7 +73,11 @@ class Harmonic(Factorization):
             return super().inverse_diagonal()
         noise = self.R.main_diagonal()
         share = 1 - noise * self.both.inverse_diagonal()
-        return nan_unless((abs(share) > 64 * epsilon(share)).all(), noise * share)
+        # Where R dwarfs K that difference cancels, and only a solve for each entry will do.
+        if self.shape[0] > DENSE_LIMIT:
+            return nan_unless((abs(share) > 64 * epsilon(share)).all(), noise * share)
+        cancels = ~(abs(share) > epsilon(share) ** 0.25).all()
+        return rarely(cancels, super().inverse_diagonal, lambda: noise * share)
 
     def inverse_root(self) -> Root:
         # A draw from the prior, moved as if a draw of the data had been observed.

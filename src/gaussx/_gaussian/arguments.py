@@ -27,12 +27,12 @@ def as_noise(noise: Any, size: int) -> Operator:
     return as_square(noise, "noise", size)
 
 
-def as_design(matrix: Any, name: str, size: int) -> Operator:
-    """An operator that acts on vectors of that size. A vector is one row."""
+def as_design(matrix: Any, name: str, size: int | None = None) -> Operator:
+    """An operator that acts on vectors of that size, if given. A vector is one row."""
     if not isinstance(matrix, lx.AbstractLinearOperator):
         matrix = jnp.atleast_2d(as_float(matrix, name))
     op = as_operator(matrix, name)
-    if op.shape[1] != size:
+    if size not in (None, op.shape[1]):
         raise ValueError(f"`{name}` must have {size} columns, got shape {op.shape}.")
     return op
 

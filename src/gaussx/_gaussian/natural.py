@@ -5,17 +5,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
 from .._factor.table import factor
-from .._kernels.arrays import nan_unless
+from .._kernels.arrays import epsilon, nan_unless
 from .._kernels.derivatives import frozen
 from .._operators.arguments import ArrayLike, promote, shaped
-from .._operators.base import SYMMETRIC, Operator, OperatorLike, Sum, add_all, as_square
+from .._operators.base import SYMMETRIC, Operator, OperatorLike, Scaled, Sum, add_all, as_square
 from .._operators.compiled import compiled
+from .._operators.congruence import Congruence
 from .._operators.declared import Declared, psd, undeclared
 from .._operators.dense import Dense
 from .._operators.normalise import is_dense, normalise
-from .arguments import as_mean, standard_form
+from .arguments import as_data, as_design, as_mean, as_noise, standard_form
+from .density import LOG_2PI
 from .distribution import MultivariateNormal
 from .divergence import dist_kl_divergence
 
@@ -44,6 +47,37 @@ class GaussianExpFam(eqx.Module):
         eta2 = _standard_term(as_square(eta2, "eta2"))
         self.eta1, self.eta2 = promote((as_mean(eta1, "eta1", eta2.shape[0]), eta2))
 
+    @classmethod
+    def from_normal(cls, normal: MultivariateNormal) -> "GaussianExpFam":
+        """The natural parameters of a distribution. See `to_natural`."""
+        return cls(*to_natural(normal.loc, normal.cov_operator))
+
+    @classmethod
+    def from_observation(
+        cls, H: OperatorLike, y: ArrayLike, noise: OperatorLike
+    ) -> "GaussianExpFam":
+        """The site of y = Hx + ε: η₁ = HᵀR⁻¹y and η₂ = −½HᵀR⁻¹H, where R is `noise`.
+
+        `noise` is a scalar, a vector or an operator. With m < n rows, η₂ is kept as rank m.
+
+        Example:
+            >>> site = gaussx.GaussianExpFam.from_observation(H=[[1, 0]], y=[5], noise=2)
+            >>> print(site.eta1, gaussx.diag(site.eta2) + 0)
+            [2.5 0. ] [-0.25  0.  ]
+        """
+        return _site(H, y, noise)
+
+    def to_normal(self) -> MultivariateNormal:
+        """The normalised distribution. See `to_expectation`."""
+        return _to_normal(self)
+
+    def log_partition(self) -> Float[Array, ""]:
+        """log ∫ exp(η₁ᵀx + xᵀη₂x) dx = ½ (η₁ᵀΛ⁻¹η₁ − log det Λ + n log 2π), with Λ = −2η₂.
+
+        It costs one factorisation, and is NaN unless Λ is positive definite.
+        """
+        return _log_partition(self)
+
     def __add__(self, other: "GaussianExpFam") -> "GaussianExpFam":
         return _combine(self, other, 1.0) if isinstance(other, GaussianExpFam) else NotImplemented
 
@@ -70,14 +104,61 @@ def _standard_term(op: Operator) -> Operator:
     return Declared(Dense(inner.as_matrix()), SYMMETRIC) if isinstance(inner, Dense) else op
 
 
+def _pool(kept: Operator, other: Operator) -> tuple[Operator, Operator]:
+    """Two terms cK⁻¹ and dL⁻¹ with the same sum, where the second is safe to evaluate.
+
+    Damping adds two multiples of one prior's inverse. If that prior is close to singular,
+    evaluating either would fail, so the second is moved into the first.
+    """
+    match kept, other:
+        case Scaled(Inverse(K), c), Scaled(Inverse(L), d) if is_dense(K) and is_dense(L):
+            K, L = (undeclared(op).as_matrix() for op in (K, L))
+        case _:
+            return kept, other
+    same = (K == L).all() & ~(Cholesky.of(L).headroom() > epsilon(L) ** 0.5)
+    moved = jnp.where(same, d, 0)
+    share = frozen(jnp.where(c + moved == 0, 0, moved / (c + moved)))
+    K, L = K + share * (L - K), jnp.where(same, jnp.eye(len(L), dtype=L.dtype), L)
+    return Inverse(psd(K)) * (c + moved), Inverse(psd(L)) * (d - moved)
+
+
 def _tidy(op: Operator) -> Operator:
     """The normal form; beside a dense term, only the first inverse stays unevaluated."""
     terms = normalise(op)
-    if any(isinstance(term, Dense) for term in terms):
-        lazy = [term for term in terms if term.inverted() is not None][:1]
-        rest = add_all([term for term in terms if not lazy or term is not lazy[0]])
-        terms = [*lazy, _standard_term(Dense(rest.as_matrix()))]
-    return add_all(terms)
+    if not any(isinstance(term, Dense) for term in terms):
+        return add_all(terms)
+    lazy, rest = [], []
+    for term in terms:
+        if term.inverted() is None:
+            rest.append(term)
+        elif lazy:
+            lazy[0], term = _pool(lazy[0], term)
+            rest.append(term)
+        else:
+            lazy.append(term)
+    return add_all([*lazy, _standard_term(Dense(add_all(rest).as_matrix()))])
+
+
+@compiled
+def _site(H: OperatorLike, y: ArrayLike, noise: OperatorLike) -> GaussianExpFam:
+    H = as_design(H, "H")
+    H, y, R = promote((H, as_data(y, "y", H.shape[0]), as_noise(noise, H.shape[0])))
+    weights = Inverse(psd(R))
+    eta1 = H.T.matmul(weights.matmul(y[:, None]))[:, 0]
+    return GaussianExpFam(eta1, _tidy(-0.5 * Congruence(H.T, weights)))
+
+
+@jax.jit
+def _to_normal(expfam: GaussianExpFam) -> MultivariateNormal:
+    # Only parameters go in, not the factorisation, so that the result can be trained.
+    return MultivariateNormal.from_precision(_to_expectation(expfam)[0], _tidy(-2.0 * expfam.eta2))
+
+
+@jax.jit
+def _log_partition(expfam: GaussianExpFam) -> Array:
+    F = factor(-2.0 * expfam.eta2, True)
+    terms = F.mahalanobis(expfam.eta1[:, None])[0] - F.log_abs_det() + F.shape[0] * LOG_2PI
+    return nan_unless(F.ok, 0.5 * terms)
 
 
 @jax.jit

@@ -35,7 +35,8 @@ def dot(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n k"]:
 
 @jax.jit
 def _tiny_dot(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n k"]:
-    return (a[:, :, None] * b[None]).sum(1)
+    columns, rows = jnp.split(a, a.shape[1], axis=1), jnp.split(b, len(b))
+    return total(column * row for column, row in zip(columns, rows, strict=True))
 
 
 def tdot(a: Float[Array, "n m"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
