@@ -64,6 +64,13 @@ def _has_hand_form(structure: str, function: str) -> bool:
     return method is None or hasattr(STRUCTURES[structure].by_hand, method)
 
 
+def _may_deadlock(case: Case) -> bool:
+    """Older JAX can hang on a CPU when two batched LAPACK calls run at once."""
+    batched = case.mode == "vmap" or case.structure == "stacked"
+    two_at_once = case.function == "kl" or case.structure.startswith("kronecker")
+    return batched and two_at_once and case.size != "tiny" and jax.__version_info__ < (0, 12, 2)
+
+
 def _spread(sizes: tuple[str, ...], seed: int) -> list[Case]:
     # A large case costs several small ones, so it is drawn half as often.
     sizes = (*sizes, *(size for size in sizes if size != "large"))
@@ -162,6 +169,7 @@ def run(args: Namespace) -> int:
     else:
         cases = _spread(axes["size"], args.seed)
     cases = [case for case in cases if _has_hand_form(case.structure, case.function)]
+    cases = [case for case in cases if not _may_deadlock(case)]
     print(f"{len(cases)} cases. A ratio is the time by hand over that of gaussx.", flush=True)
 
     rows = {}

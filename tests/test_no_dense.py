@@ -195,7 +195,11 @@ def test_kl_between_like_structures(name):
         return gaussx.dist_kl_divergence(0, pair[0], 1, pair[1])
 
     op = abstract(EVERYTHING[name])
-    assert_lean(with_gradient(f) if name in STRUCTURES else f, (op, op))
+    if name == "inverse_plus_noise":  # No identity gives this trace, so it would take n solves.
+        with pytest.raises(ValueError, match="diagonal or trace"):
+            jax.eval_shape(f, (op, op))
+    else:
+        assert_lean(with_gradient(f) if name in STRUCTURES else f, (op, op))
 
 
 @pytest.mark.parametrize("name", STRUCTURES)

@@ -80,7 +80,7 @@ def inv(op: OperatorLike) -> Operator:
 def cholesky(op: OperatorLike) -> Operator:
     """The lower triangular L with LLᵀ = op, for a positive definite `op`.
 
-    L keeps the structure of diagonals, Kronecker products, blocks, `BlockTriDiag`, and a
+    L keeps the structure of diagonals, Kronecker products, the block operators, and a
     diagonal plus low rank. Other structures give a dense L, within the dense limit.
 
     Example:

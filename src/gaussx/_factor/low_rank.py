@@ -94,7 +94,7 @@ class Woodbury(Factorization):
     def inverse_diagonal(self) -> Float[Array, " n"]:
         scale = self.base.inverse_diagonal()
         difference = scale + self._correction().main_diagonal()
-        return mend_cancellation(difference, scale, self.outer.rank, self.mahalanobis)
+        return mend_cancellation(difference, scale, self.outer.rank, frozen(self).mahalanobis)
 
     def cholesky(self) -> Operator | None:
         if isinstance(self.base, Elementwise):

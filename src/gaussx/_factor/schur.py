@@ -3,14 +3,16 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._operators.base import Operator, Product, Sum
+from .._operators.base import LOWER, Operator, Product, Sum
 from .._operators.block import Block
 from .._operators.congruence import Congruence
+from .._operators.declared import Declared
 from .._operators.normalise import diagonal, is_dense, simplify
 from .base import Factorization, Root, verified
 from .dense import factor_matrix
-from .inverse import inverse_of
+from .inverse import Inverse, inverse_of
 from .roots import or_dense, root
+from .square_roots import cholesky_of
 from .table import SMALL, Terms, factor
 from .traces import trace_of_product
 
@@ -59,6 +61,11 @@ class Schur(Factorization):
         left, right = simplify(Product(self.C, A)), simplify(Product(A, self.B))
         reduced = T - left @ Q - R @ right + left @ P @ right
         return trace_of_product(A, P) + trace_of_product(inverse_of(self.S), reduced)
+
+    def cholesky(self) -> Operator:
+        first = cholesky_of(self.A)
+        below = simplify(Product(self.C, Inverse(first.T)))
+        return Declared(Block([[first, None], [below, cholesky_of(self.S)]]), LOWER)
 
     def root(self) -> Root:
         first, second = root(self.A), root(self.S)

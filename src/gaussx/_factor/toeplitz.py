@@ -11,7 +11,7 @@ from .._kernels.derivatives import frozen, implicit
 from .._operators.base import Operator
 from .._operators.toeplitz import Toeplitz
 from .base import Factorization, Frozen, Root, verified
-from .dense import LU
+from .dense import factor_matrix
 from .roots import or_dense
 from .table import SMALL, Terms
 
@@ -61,9 +61,9 @@ class Levinson(Frozen):
 
 def toeplitz_rule(terms: Terms, definite: bool) -> Factorization | None:
     match terms:
-        case [Toeplitz() as op] if not definite and op.shape[0] <= SMALL:
-            return LU.of(op.as_matrix(), "small, so ")
-        case [Toeplitz() as op] if op.shape[0] > 0:
+        case [Toeplitz() as op] if op.shape[0] <= SMALL:
+            return factor_matrix(op.as_matrix(), definite, "small, so ")
+        case [Toeplitz() as op]:
             first, pivots = kernels.predictor(frozen(op.column))
             logdet = jnp.log(pivots if definite else abs(pivots)).sum()
             F = Levinson(jnp.isfinite(logdet), op, first, logdet, definite=definite)

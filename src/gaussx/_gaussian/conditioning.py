@@ -10,13 +10,12 @@ from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse, inverse_of
 from .._factor.roots import whiten
 from .._factor.table import factor
-from .._kernels.arrays import dot, nan_unless, tdot, unit_columns
+from .._kernels.arrays import dot, nan_unless, tdot
 from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, split_indices
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled
-from .._operators.congruence import Congruence, Submatrix, restrict
+from .._operators.congruence import Congruence, Selection, Submatrix, restrict
 from .._operators.declared import psd, undeclared
-from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import LowRankUpdate
 from .._operators.normalise import is_dense
@@ -63,8 +62,9 @@ def compiled_conditional(
 
     P = undeclared(K).inverted()
     if P is None and is_dense(unwrapped(K)):
-        F = Cholesky.of(K.entries(seen, seen))
-        W, prior = F.substitute(K.entries(seen, rest)), K.entries(rest, rest)
+        cross, prior = K.rows(seen), restrict(K, rest).as_matrix()
+        F = Cholesky.of(cross[:, seen])
+        W = F.substitute(cross[:, rest])
         mean = loc[rest] + tdot(W, F.substitute(residual))[:, 0]
         ok &= F.ok
         return nan_unless(ok, mean), settled(prior - dot(W.T, W), jnp.diagonal(prior), ok)
@@ -73,14 +73,15 @@ def compiled_conditional(
         F = factor(K, True)
         P = inverse_of(F).scaled(nan_unless(F.ok, one))
     if P is not None:
-        pull = P.matmul(Submatrix(P, seen).embed(residual))[rest]
+        pull = P.matmul(Selection(seen, size).T.matmul(residual))[rest]
         posterior = Inverse(standard_form(psd(restrict(P, rest).scaled(one))))
         return loc[rest] - posterior.matmul(pull)[:, 0], posterior
 
     check_dense(count, f"{count:,} observed entries out of {size:,} of this structure")
-    cross = one * K.entries(jnp.arange(size), seen)
-    H, R = Dense(unit_columns(size, seen, loc.dtype).T), Diagonal(jnp.zeros((), loc.dtype), count)
-    mean, joint = observe(loc, K, H, R, cross, cross[seen], residual)
+    cross, exact = K.rows(seen), Diagonal(jnp.zeros((), loc.dtype), count)
+    mean, joint = observe(
+        loc, K, Selection(seen, size), exact, cross, one * cross[:, seen], residual
+    )
     return mean[rest], Submatrix(joint, rest)
 
 

@@ -22,7 +22,7 @@ from .._kernels.derivatives import frozen
 from .._operators.alias import Alias
 from .._operators.arguments import check_dense
 from .._operators.base import PSD, Operator, Sum, Tags
-from .._operators.congruence import Congruence, Submatrix
+from .._operators.congruence import Congruence, Selection, Submatrix
 from .._operators.declared import psd
 from .._operators.dense import Dense
 from .._operators.low_rank import Outer
@@ -33,20 +33,20 @@ Moments = tuple[Float[Array, " n"], Operator]
 
 
 class Conditioned(Alias):
-    """K − WWᵀ: a structured prior after m observations. W = KHᵀL⁻ᵀ, and LLᵀ = HKHᵀ + R.
+    """K − WᵀW: a structured prior after m observations. W = L⁻¹HK, and LLᵀ = HKHᵀ + R.
 
     That difference cancels where the data are precise. So products, samples and the smallest
-    variances use the Joseph form (I − GH) K (I − GH)ᵀ + GRGᵀ, with the gain G = WL⁻¹.
+    variances use the Joseph form (I − GH) K (I − GH)ᵀ + GRGᵀ, with the gain G = WᵀL⁻¹.
     """
 
     K: Operator
     H: Operator
     R: Operator
-    W: Float[Array, "n m"]
+    W: Float[Array, "m n"]
     innovation: Cholesky
 
     def expanded(self) -> Operator:
-        return Sum(self.K, Outer(self.W, -jnp.ones(self.W.shape[1], self.W.dtype)))
+        return Sum(self.K, Outer(self.W.T, -jnp.ones(len(self.W), self.W.dtype)))
 
     @property
     def tags(self) -> Tags:
@@ -60,11 +60,11 @@ class Conditioned(Alias):
 
     def gain(self, residual: Float[Array, "m k"]) -> Float[Array, "n k"]:
         """G · residual."""
-        return dot(self.W, self.innovation.substitute(residual))
+        return tdot(self.W, self.innovation.substitute(residual))
 
     def _pull_back(self, x: Float[Array, "n k"]) -> tuple[Array, Array]:
         """(I − GH)ᵀx and Gᵀx."""
-        weights = self.innovation.substitute(tdot(self.W, x), transpose=True)
+        weights = self.innovation.substitute(dot(self.W, x), transpose=True)
         return x - self.H.T.matmul(weights), weights
 
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -73,18 +73,22 @@ class Conditioned(Alias):
         return spread - self.gain(self.H.matmul(spread) - self.R.matmul(weights))
 
     as_matrix = Operator.as_matrix
+    rows = Operator.rows
     entries = Operator.entries
 
     def submatrix(self, idx: Int[Array, " r"]) -> Operator:
         return Submatrix(self, idx)
 
-    def main_diagonal(self) -> Float[Array, " n"]:
-        def quadratic(x: Array) -> Array:
-            rest, weights = self._pull_back(x)
-            return (rest * self.K.matmul(rest)).sum(0) + (weights * self.R.matmul(weights)).sum(0)
+    def _quadratic(self, x: Float[Array, "n k"]) -> Float[Array, " k"]:
+        rest, weights = self._pull_back(x)
+        return (rest * self.K.matmul(rest)).sum(0) + (weights * self.R.matmul(weights)).sum(0)
 
+    def main_diagonal(self) -> Float[Array, " n"]:
         prior = self.K.main_diagonal()
-        variance = mend_cancellation(prior - (self.W**2).sum(1), prior, self.W.shape[1], quadratic)
+        # Entries that were observed themselves are about to be dropped, and need no mending.
+        scale = prior.at[self.H.idx].set(0) if isinstance(self.H, Selection) else prior
+        variance = prior - (self.W**2).sum(0)
+        variance = mend_cancellation(variance, scale, len(self.W), frozen(self)._quadratic)
         return nonnegative(variance, prior)
 
 
@@ -126,7 +130,7 @@ def covariance_update(
         return nan_unless(ok, mean), settled(sym(joseph), diagonal_of(prior), ok)
     check_dense(count, f"{count:,} observations of this structure")
     cross = K.matmul(H.T.as_matrix())
-    return observe(mean, K, H, R, cross, H.matmul(cross) + R.as_matrix(), residual)
+    return observe(mean, K, H, R, cross.T, H.matmul(cross) + R.as_matrix(), residual)
 
 
 def observe(
@@ -134,13 +138,13 @@ def observe(
     K: Operator,
     H: Operator,
     R: Operator,
-    cross: Float[Array, "n m"],
+    cross: Float[Array, "m n"],
     innovation: Float[Array, "m m"],
     residual: Float[Array, "m 1"],
 ) -> Moments:
-    """The update of a structured prior, from KHᵀ and HKHᵀ + R."""
-    F = Cholesky.of(innovation)
-    cov = Conditioned(K, H, R, nan_unless(F.ok & valid_noise(R), F.substitute(cross.T).T), F)
+    """The update of a structured prior, from HK and HKHᵀ + R."""
+    F = Cholesky.of(nan_unless(valid_noise(R), innovation))
+    cov = Conditioned(K, H, R, F.substitute(cross), F)
     return mean + cov.gain(residual)[:, 0], cov
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .derivatives import frozen
+from .derivatives import frozen, implicit
 
 T = TypeVar("T")
 Matmul = Callable[[Array], Array]
@@ -141,18 +141,20 @@ def mend_cancellation(
     """Recompute entries of a diagonal that was found as `scale` less a term of that rank.
 
     Such a term can wipe out `rank` independent entries at most. Those are taken from
-    `quadratic`, which gives xᵀMx for each column without cancellation.
+    `quadratic`, which gives xᵀMx for each column without cancellation, and must be frozen:
+    the derivatives remain those of the difference.
     """
-    count = min(rank, len(variance))
+    count, plain = min(rank, len(variance)), frozen(variance)
     if count == 0:
         return variance
-    kept = frozen(jnp.where(scale == 0, 1, abs(variance / scale)))
+    kept = jnp.where(scale == 0, 1, abs(plain / frozen(scale)))
 
     def careful() -> Array:
         worst = lax.top_k(-kept, count)[1]
-        return variance.at[worst].set(quadratic(unit_columns(len(kept), worst, kept.dtype)))
+        return plain.at[worst].set(quadratic(unit_columns(len(kept), worst, kept.dtype)))
 
-    return rarely((kept < epsilon(variance) ** 0.25).any(), careful, lambda: variance)
+    mended = rarely((kept < epsilon(plain) ** 0.25).any(), careful, lambda: plain)
+    return implicit(lambda at: at[0], lambda _, moving: moving[1], (mended, variance))
 
 
 def probe(size: int, dtype: jnp.dtype) -> Float[Array, "n 1"]:

@@ -30,6 +30,9 @@ class Alias(Operator):
     def main_diagonal(self) -> Float[Array, " n"]:
         return self.expanded().main_diagonal()
 
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return self.expanded().rows(idx)
+
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         return self.expanded().entries(rows, columns)
 

@@ -147,6 +147,8 @@ def split_indices(
     idx = idx.astype(int)
     in_range = ((idx >= -size) & (idx < size)).all()
     idx = idx % max(size, 1)
-    free = jnp.ones(size, bool).at[idx].set(False)
-    rest = jnp.flatnonzero(free, size=size - len(idx))
-    return idx, rest, in_range & (free.sum() == len(rest))
+    # The entry at position p of the rest is p, plus the number of indices that it has passed.
+    ordered, positions = jnp.sort(idx), jnp.arange(size - len(idx))
+    method = "compare_all" if len(idx) <= 32 else "scan"
+    passed = jnp.searchsorted(ordered - jnp.arange(len(idx)), positions, "right", method=method)
+    return idx, positions + passed, in_range & (ordered[1:] != ordered[:-1]).all()

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from functools import reduce, singledispatch
+from functools import lru_cache, reduce, singledispatch
 from itertools import pairwise
 from typing import Any, overload
 
@@ -96,9 +96,15 @@ class Operator(lx.AbstractLinearOperator):
         """The diagonal. By default it takes one product per entry."""
         return self.diagonal_by_columns(self.matmul)
 
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        """Those rows, dense."""
+        return self.T.matmul(unit_columns(self.shape[0], idx, self.dtype)).T
+
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         """The dense submatrix at those rows and columns."""
-        return self.matmul(unit_columns(self.shape[1], columns, self.dtype))[rows]
+        if len(rows) <= len(columns):
+            return self.rows(rows)[:, columns]
+        return self.T.rows(columns)[:, rows].T
 
     def terms(self) -> "list[Operator] | None":
         """Simpler operators that add up to this one, if there are any."""
@@ -147,10 +153,10 @@ class Operator(lx.AbstractLinearOperator):
         return self @ shaped(vector, "vector", (self.shape[1],))
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
+        return _vector(self.shape[1], self.dtype)
 
     def out_structure(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape[:1], self.dtype)
+        return _vector(self.shape[0], self.dtype)
 
     def __add__(self, other: OperatorLike) -> "Operator":
         return Sum(self, _summand(other))
@@ -189,6 +195,12 @@ class Operator(lx.AbstractLinearOperator):
     def __rmatmul__(self, other: ArrayLike) -> Array:
         x = shaped(other, "the left side of @", (self.shape[0],), ("k", self.shape[0]))
         return _product(self.T, x.T).T
+
+
+@lru_cache(maxsize=256)
+def _vector(size: int, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
+    """lineax asks for these whenever an operator is built, and they are slow to make."""
+    return jax.ShapeDtypeStruct((size,), dtype)
 
 
 @jax.jit
@@ -257,6 +269,9 @@ class Sum(Operator):
     def main_diagonal(self) -> Float[Array, " n"]:
         return total(part.main_diagonal() for part in self.parts)
 
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return total(part.rows(idx) for part in self.parts)
+
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         return total(part.entries(rows, columns) for part in self.parts)
 
@@ -297,6 +312,9 @@ class Scaled(Operator):
 
     def main_diagonal(self) -> Float[Array, " n"]:
         return self.scalar * self.operator.main_diagonal()
+
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return self.scalar * self.operator.rows(idx)
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         return self.scalar * self.operator.entries(rows, columns)

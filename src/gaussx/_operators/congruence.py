@@ -1,5 +1,6 @@
 """The covariance of a linear map of a Gaussian: A K Aᵀ, and submatrices of K."""
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -12,6 +13,27 @@ from .dense import Dense
 from .diagonal import Diagonal
 from .low_rank import Outer
 from .normalise import diagonal, is_dense, normalise, simplify
+
+
+class Selection(Operator):
+    """The rows of the identity at `idx`, or their transpose."""
+
+    idx: Int[Array, " r"]
+    size: int = eqx.field(static=True)
+    transposed: bool = eqx.field(static=True, default=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        count = self.idx.shape[-1]
+        return (self.size, count) if self.transposed else (count, self.size)
+
+    def matmul(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
+        if self.transposed:
+            return jnp.zeros((self.size, x.shape[1]), x.dtype).at[self.idx].add(x)
+        return x[self.idx]
+
+    def transpose(self) -> Operator:
+        return Selection(self.idx, self.size, not self.transposed)
 
 
 class Submatrix(Operator):
@@ -30,8 +52,7 @@ class Submatrix(Operator):
 
     def embed(self, x: Float[Array, "r k"]) -> Float[Array, "n k"]:
         """`x` at the rows `idx`, and zeros at the others."""
-        zeros = jnp.zeros((self.parent.shape[0], x.shape[1]), x.dtype)
-        return zeros.at[self.idx].add(x)
+        return Selection(self.idx, self.parent.shape[0], transposed=True).matmul(x)
 
     def matmul(self, x: Float[Array, "r k"]) -> Float[Array, "r k"]:
         return self.parent.matmul(self.embed(x))[self.idx]

@@ -14,11 +14,6 @@ def scale_rows(scales: Float[Array, "*shape"], x: Array) -> Array:
     return jnp.where(scales == 0, 0, x) * scales
 
 
-def _gather(matrix: Array, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Array:
-    """The shorter index goes first. A Kronecker product repeats indices, so one may be long."""
-    return matrix[rows][:, columns] if len(rows) <= len(columns) else matrix[:, columns][rows]
-
-
 class Dense(Operator):
     """A plain matrix, and whether it is triangular."""
 
@@ -50,8 +45,8 @@ class Dense(Operator):
     def main_diagonal(self) -> Float[Array, " n"]:
         return diagonal_of(self.matrix)
 
-    def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
-        return _gather(self.matrix, rows, columns)
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return self.matrix[idx]
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         return type(self)(scalar * self.matrix, self.triangle)
@@ -84,7 +79,7 @@ class DenseSymmetric(Dense):
         return SYMMETRIC
 
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        if x.shape[1] > 1:
+        if x.shape[1] > max(1, len(x) // 32):  # Two thin products cost less than a transpose.
             return dot(sym(self.matrix), x)
         return 0.5 * (dot(self.matrix, x) + tdot(self.matrix, x))
 
@@ -94,5 +89,5 @@ class DenseSymmetric(Dense):
     def as_matrix(self) -> Float[Array, "n n"]:
         return sym(self.matrix)
 
-    def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
-        return 0.5 * (_gather(self.matrix, rows, columns) + _gather(self.matrix, columns, rows).T)
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return 0.5 * (self.matrix[idx] + self.matrix[:, idx].T)

@@ -43,8 +43,11 @@ class Diagonal(Operator):
     def main_diagonal(self) -> Float[Array, " n"]:
         return jnp.broadcast_to(self.values, (self.size,))
 
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return self.entries(idx, jnp.arange(self.size))
+
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
-        return jnp.where(rows[:, None] == columns[None], jnp.atleast_2d(self.take(columns)), 0)
+        return jnp.where(rows[:, None] == columns[None], self.take(rows).reshape(-1, 1), 0)
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         return Diagonal(scalar * self.values, self.size)

@@ -4,6 +4,7 @@ import math
 from functools import reduce
 from itertools import combinations
 
+import jax
 import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int
@@ -75,6 +76,11 @@ class Kronecker(Operator):
         if not self.is_square_by_factor:
             return super().main_diagonal()
         return reduce(jnp.kron, (factor.main_diagonal() for factor in self.factors))
+
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        indices = jnp.unravel_index(idx, [factor.shape[0] for factor in self.factors])
+        parts = (factor.rows(i) for factor, i in zip(self.factors, indices, strict=True))
+        return reduce(jax.vmap(jnp.kron), parts)
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         result = jnp.ones((len(rows), len(columns)), self.dtype)

@@ -63,6 +63,9 @@ class Outer(Operator):
         size = min(self.shape)
         return (self.U[:size] * self.weigh(self.right[:size].T).T).sum(1)
 
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        return dot(self.transpose().weigh(self.U[idx].T).T, self.right.T)
+
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         return dot(self.U[rows], self.weigh(self.right[columns].T))
 

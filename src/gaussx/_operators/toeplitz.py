@@ -1,5 +1,6 @@
 """Symmetric Toeplitz matrices: a stationary covariance on a regular grid."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -47,6 +48,10 @@ class Toeplitz(Operator):
 
     def main_diagonal(self) -> Float[Array, " n"]:
         return jnp.broadcast_to(self.column[:1], self.column.shape)
+
+    def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
+        size, mirrored = len(self.column), jnp.concatenate([self.column[:0:-1], self.column])
+        return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(mirrored, size - 1 - i, size))(idx)
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         return self.column[abs(rows[:, None] - columns[None])]
