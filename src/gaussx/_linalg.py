@@ -10,12 +10,13 @@ from ._factor.base import Factorization
 from ._factor.inverse import invert
 from ._factor.square_roots import cholesky_of, sqrt_of
 from ._factor.table import factor
-from ._kernels.arrays import nan_unless
+from ._kernels.arrays import nan_unless, total
 from ._operators.arguments import ArrayLike, TooLargeError, promote, shaped
-from ._operators.base import Operator, OperatorLike, as_operator, as_square
+from ._operators.base import Operator, OperatorLike, add_all, as_operator, as_square
 from ._operators.compiled import compiled, traceable
 from ._operators.declared import psd
-from ._operators.normalise import diagonal
+from ._operators.kronecker import Kronecker
+from ._operators.normalise import diagonal, normalise
 from ._operators.symmetry import negligible, skew
 
 
@@ -142,7 +143,16 @@ def diag_inv(op: OperatorLike) -> Float[Array, " n"]:
     """
     op = promote(as_square(op, "op"))
     F = factor(op, True)
-    return nan_unless(F.ok & negligible(skew(op) ** 2), F.inverse_diagonal())
+    return nan_unless(F.ok & negligible(_skew_by_parts(op) ** 2), F.inverse_diagonal())
+
+
+def _skew_by_parts(op: Operator) -> Float[Array, ""]:
+    """`skew`, of each Kronecker factor by itself: far cheaper than a product with them all."""
+    terms = normalise(op)
+    kroneckers = [t for t in terms if isinstance(t, Kronecker) and t.is_square_by_factor]
+    others = [t for t in terms if all(t is not kronecker for kronecker in kroneckers)]
+    parts = [factor for kronecker in kroneckers for factor in kronecker.factors]
+    return total(map(skew, [*parts, *([add_all(others)] if others else [])]))
 
 
 def explain(op: OperatorLike) -> str:

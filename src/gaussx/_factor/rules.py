@@ -1,6 +1,7 @@
 """The rule table. The first rule that matches the terms of an operator factorises it."""
 
 from .._operators.base import Operator, Scaled, add_all
+from .._operators.normalise import split_low_rank
 from .base import Factorization, unwrapped
 from .block_diag import block_diag_rule, repeated_blocks_rule
 from .chain import chain_rule
@@ -30,7 +31,10 @@ def user_rule(terms: Terms, definite: bool) -> Factorization | None:
         if isinstance(term, Scaled):
             inner = rewrite(term.operator)
             return inner and Scaled(inner, term.scalar)
-        return apply_user_rule(term, definite)
+        result = apply_user_rule(term, definite)
+        # A factorisation cannot absorb other terms, low rank apart.
+        alone = len(split_low_rank(terms)[1]) == 1
+        return result if alone or not isinstance(result, Factorization) else None
 
     rewritten = [rewrite(term) for term in terms]
     if any(rewritten):

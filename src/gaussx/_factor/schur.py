@@ -7,6 +7,7 @@ from .._operators.base import LOWER, Operator, Product, Sum
 from .._operators.block import Block
 from .._operators.congruence import Congruence
 from .._operators.declared import Declared
+from .._operators.dense import Dense
 from .._operators.normalise import diagonal, is_dense, simplify
 from .base import Factorization, Root, verified
 from .dense import factor_matrix
@@ -29,9 +30,12 @@ class Schur(Factorization):
     def expanded(self) -> Operator:
         return self.operator
 
+    def _times_C(self, x: Float[Array, "a k"]) -> Float[Array, "m k"]:
+        return self.B.transpose_matmul(x) if self.definite else self.C.matmul(x)
+
     def _eliminate(self, b: Float[Array, "n k"]) -> tuple[Array, Array]:
         top, bottom = jnp.split(b, [self.A.shape[0]])
-        return top, bottom - self.C.matmul(self.A.apply_inverse(top))
+        return top, bottom - self._times_C(self.A.apply_inverse(top))
 
     def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         top, bottom = self._eliminate(b)
@@ -72,7 +76,7 @@ class Schur(Factorization):
 
         def apply(z: Array) -> Array:
             top = first.apply(z[: first.width])
-            mean = self.C.matmul(self.A.apply_inverse(top))
+            mean = self._times_C(self.A.apply_inverse(top))
             return jnp.vstack([top, mean + second.apply(z[first.width :])])
 
         return or_dense(self, Root(first.width + second.width, apply))
@@ -99,8 +103,12 @@ def schur_rule(terms: Terms, definite: bool) -> Factorization | None:
         return factor_matrix(op.as_matrix(), definite, "small or dense blocks, so ")
     A, B, C, D = _quarters(op)
     first = factor(A, definite)
-    # With C = Bᵀ, a low-rank correction keeps its rank when it is read as symmetric.
-    correction = Congruence(C, inverse_of(first)) if definite else Product(C, inverse_of(first), B)
+    if not definite:
+        correction = Product(C, inverse_of(first), B)
+    elif isinstance(B, Dense) and B.shape[1] <= B.shape[0]:
+        correction = Dense(first.gram(B.as_matrix()))
+    else:  # As a congruence, a low-rank correction keeps its rank when it is read as symmetric.
+        correction = Congruence(C, inverse_of(first))
     second = factor(Sum(D, -correction), definite)
     F = Schur(first.ok & second.ok, op, first, B, C, second, definite=definite)
     return F if definite else verified(F)

@@ -77,4 +77,8 @@ def apply_user_rule(term: Operator, definite: bool) -> Operator | None:
         raise ValueError(
             f"The rule for {type(op).__name__} gave shape {result.shape}, expected {term.shape}."
         )
-    return result.symmetric_part() if term.tags >= SYMMETRIC else result
+    if not isinstance(result, Factorization):
+        return result.symmetric_part() if term.tags >= SYMMETRIC else result
+    if definite and not result.definite:
+        raise ValueError(f"The rule for {type(op).__name__} must pass `definite` on to its result.")
+    return result

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._kernels.arrays import nan_unless, total
-from .._operators.base import Operator, Product, Scaled
+from .._operators.base import PSD, Operator, Product, Scaled
 from .._operators.block_diag import BlockDiag
 from .._operators.chain import Chain
 from .._operators.dense import Dense
@@ -48,7 +48,13 @@ def _diagonal(a: Operator, b: Operator) -> Array | None:
 
 
 def _low_rank(a: Operator, b: Operator) -> Array | None:
-    return (a.weigh(a.right.T).T * b.matmul(a.U)).sum() if isinstance(a, Outer) else None
+    if not isinstance(a, Outer):
+        return None
+    weights_are_diagonal = a.core is None or a.core.ndim == 1
+    if isinstance(b, Inverse) and b.tags >= PSD and a.V is None and weights_are_diagonal:
+        F = factor(b.operator, True)
+        return nan_unless(F.ok, a.weigh(F.mahalanobis(a.U)[:, None]).sum())
+    return (a.weigh(a.right.T).T * b.matmul(a.U)).sum()
 
 
 def _dense(a: Operator, b: Operator) -> Array | None:

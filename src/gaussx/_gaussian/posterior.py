@@ -65,7 +65,7 @@ class Conditioned(Alias):
     def _pull_back(self, x: Float[Array, "n k"]) -> tuple[Array, Array]:
         """(I − GH)ᵀx and Gᵀx."""
         weights = self.innovation.substitute(dot(self.W, x), transpose=True)
-        return x - self.H.T.matmul(weights), weights
+        return x - self.H.transpose_matmul(weights), weights
 
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         rest, weights = self._pull_back(x)
@@ -154,5 +154,5 @@ def precision_update(
     """The update that adds HᵀR⁻¹H to the precision P, which may be singular."""
     weights = Inverse(psd(R))
     P = standard_form(psd(simplify(Sum(P, Congruence(H.T, weights)))))
-    pull = H.T.matmul(weights.matmul(y[:, None] - H.matmul(mean[:, None])))
+    pull = H.transpose_matmul(weights.matmul(y[:, None] - H.matmul(mean[:, None])))
     return mean + Inverse(P).matmul(pull)[:, 0], Inverse(P)

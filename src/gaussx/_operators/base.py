@@ -56,6 +56,9 @@ class Operator(lx.AbstractLinearOperator):
     """
 
     __array_ufunc__ = None  # NumPy then leaves `array + op` and `array @ op` to us.
+    # Equinox's own hook, which turns bound methods into pytrees, more than doubles the time
+    # that it takes to build an operator.
+    __getattribute__ = object.__getattribute__
 
     @property
     @abc.abstractmethod
@@ -96,9 +99,13 @@ class Operator(lx.AbstractLinearOperator):
         """The diagonal. By default it takes one product per entry."""
         return self.diagonal_by_columns(self.matmul)
 
+    def transpose_matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
+        """The product of the transpose with a matrix."""
+        return self.T.matmul(x)
+
     def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
         """Those rows, dense."""
-        return self.T.matmul(unit_columns(self.shape[0], idx, self.dtype)).T
+        return self.transpose_matmul(unit_columns(self.shape[0], idx, self.dtype)).T
 
     def entries(self, rows: Int[Array, " r"], columns: Int[Array, " c"]) -> Float[Array, "r c"]:
         """The dense submatrix at those rows and columns."""

@@ -36,6 +36,9 @@ class Dense(Operator):
     def matmul(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
         return dot(self.matrix, x)
 
+    def transpose_matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
+        return tdot(self.as_matrix(), x)
+
     def transpose(self) -> Operator:
         return Dense(self.matrix.T, lx.transpose_tags(self.triangle))
 

@@ -13,7 +13,7 @@ def skew(op: Operator) -> Float[Array, ""]:
     if op.tags >= SYMMETRIC:
         return jnp.zeros((), op.dtype)
     op, x = frozen(op), probe(op.shape[0], op.dtype)
-    forward, backward = op.matmul(x), op.T.matmul(x)
+    forward, backward = op.matmul(x), op.transpose_matmul(x)
     # The diagonal gives the scale when the probe falls near a null space.
     scale = (abs(forward) + abs(backward)).max(initial=0) + abs(op.main_diagonal()).max(initial=0)
     return jnp.where(scale == 0, 0, abs(forward - backward).max(initial=0) / scale)
