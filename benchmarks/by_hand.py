@@ -25,14 +25,18 @@ def kl(P, Q, difference: Array) -> Array:
 
 
 def observe(K, loc: Array, cross: Array, innovation: Array, residual: Array):
-    """The posterior mean and marginal variances, from HK and HKHᵀ + R."""
+    """The posterior mean and spread, from HK and HKHᵀ + R."""
     # A product with L⁻¹, because on JAX 0.10.2 a triangular solve of an FFT's output crashes XLA.
     inverse_root = Dense(innovation).whiten(jnp.eye(len(residual), dtype=residual.dtype))
     W = inverse_root @ cross
-    return loc + (inverse_root @ residual) @ W, K.diag() - (W**2).sum(0)
+    return loc + (inverse_root @ residual) @ W, K.less(W)
 
 
 class Covariance:
+    def less(self, W):
+        """K − WᵀW. Only its diagonal, unless K is dense."""
+        return self.diag() - (W**2).sum(0)
+
     def quadratic_and_logdet(self, r):
         return r @ self.solve(r), self.logdet()
 
@@ -53,6 +57,9 @@ class Dense(Covariance):
 
     def whiten(self, b):
         return solve_triangular(self.L, b, lower=True)
+
+    def less(self, W):
+        return self.K - W.T @ W
 
     def times(self, x):
         return self.K @ x

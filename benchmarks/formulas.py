@@ -1,7 +1,8 @@
 """Each public function, called through gaussx and written by hand, with the same outputs.
 
 Both forms take the arguments that the formula names. Operators come back as arrays: a
-covariance as its marginal variances, and a Cholesky factor as its product with a vector.
+dense posterior covariance whole, any other as its marginal variances, and a Cholesky factor as
+its product with a vector.
 """
 
 from collections.abc import Callable
@@ -49,16 +50,22 @@ def _marginals(mean, cov):
     return mean, gaussx.diag(cov)
 
 
+def _conditional(K, loc, seen, y):
+    mean, cov = gaussx.conditional(loc, K, seen, y)
+    return mean, cov.as_matrix() if isinstance(K, jax.Array) else gaussx.diag(cov)
+
+
 def _conditional_by_hand(K, loc, seen, y):
     cross = jax.vmap(K.row, (0, None))(seen, loc)
-    moments = by_hand.observe(K, loc, cross, cross[:, seen], y - loc[seen])
+    mean, spread = by_hand.observe(K, loc, cross, cross[:, seen], y - loc[seen])
     rest = jnp.delete(jnp.arange(loc.size), seen, assume_unique_indices=True)
-    return tuple(moment[rest] for moment in moments)
+    return mean[rest], spread[rest] if spread.ndim == 1 else spread[rest][:, rest]
 
 
 def _update(K, loc, H, y):
     posterior = gaussx.MultivariateNormal(loc, K).update(H, y, NOISE)
-    return posterior.mean, posterior.variance
+    dense = isinstance(K, jax.Array)
+    return posterior.mean, posterior.cov_operator.as_matrix() if dense else posterior.variance
 
 
 def _update_by_hand(K, loc, H, y):
@@ -91,7 +98,7 @@ FORMULAS = {
     ),
     "conditional": Formula(
         ("K", "loc", "seen", "y"),
-        lambda K, loc, seen, y: _marginals(*gaussx.conditional(loc, K, seen, y)),
+        _conditional,
         _conditional_by_hand,
     ),
     "update": Formula(("K", "loc", "H", "y"), _update, _update_by_hand),

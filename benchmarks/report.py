@@ -1,7 +1,8 @@
 """Write the saved results into performance.md, and draw scaling.png beside it.
 
 A table goes between `<!-- benchmark:NAME -->` and `<!-- /benchmark:NAME -->`, for each NAME in
-TABLES whose markers are on the page. The rest of the page is left alone.
+TABLES whose markers are on the page. The rest of the page is left alone. The README beside
+the docs gets the headline in the same way.
 """
 
 import re
@@ -140,7 +141,6 @@ def _sweep(runs: Runs) -> str:
 
 TABLES = {  # marker: (the section of the results that it shows, its table)
     "environment": ("environment", _environment),
-    "headline": ("peers", _headline),
     "peers": ("peers", _peers),
     "limits": ("limits", _limits),
     "sweep": ("sweep", _sweep),
@@ -149,6 +149,10 @@ TABLES = {  # marker: (the section of the results that it shows, its table)
 
 def _marked(name: str, body: str = "") -> str:
     return f"<!-- benchmark:{name} -->\n\n{body}\n\n<!-- /benchmark:{name} -->"
+
+
+def _between(name: str) -> re.Pattern[str]:
+    return re.compile(f"<!-- benchmark:{name} -->.*?<!-- /benchmark:{name} -->", re.DOTALL)
 
 
 def run(args: Namespace) -> int:
@@ -160,10 +164,16 @@ def run(args: Namespace) -> int:
         return {_label(run): run[name] for run in saved if run.get(name)}
 
     args.docs.mkdir(parents=True, exist_ok=True)
+    readme = args.docs.parent / "README.md"
+    if readme.exists() and (runs := section("peers")):
+        table = _marked("headline", _headline(runs))
+        readme.write_text(
+            _between("headline").sub(lambda _: table, readme.read_text("utf-8")), "utf-8"
+        )
     page = args.docs / "performance.md"
     text = page.read_text("utf-8") if page.exists() else "\n\n".join(map(_marked, TABLES)) + "\n"
     for name, (source, table) in TABLES.items():
-        old = re.search(f"<!-- benchmark:{name} -->.*?<!-- /benchmark:{name} -->", text, re.DOTALL)
+        old = _between(name).search(text)
         if old and (runs := section(source)):
             text = text[: old.start()] + _marked(name, table(runs)) + text[old.end() :]
             print(f"{page}: wrote {name}")

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from . import results, units
+from .by_hand import Spectral
 from .contenders import eager, jax_gradient, jitted
 from .formulas import FORMULAS
 from .harness import (
@@ -59,9 +60,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="picks the subset run with no filter")
 
 
-def _has_hand_form(structure: str, function: str) -> bool:
-    method = FORMULAS[function].method
-    return method is None or hasattr(STRUCTURES[structure].by_hand, method)
+def _has_hand_form(case: Case) -> bool:
+    method, form = FORMULAS[case.function].method, STRUCTURES[case.structure].by_hand
+    # The eigenvalue gaps of a large factor are too small to differentiate `eigh` in float32.
+    if issubclass(form, Spectral) and case[2:] == ("grad", "large", "float32"):
+        return False
+    return method is None or hasattr(form, method)
 
 
 def _may_deadlock(case: Case) -> bool:
@@ -168,8 +172,7 @@ def run(args: Namespace) -> int:
         cases = list(itertools.starmap(Case, itertools.product(*(axes | filters).values())))
     else:
         cases = _spread(axes["size"], args.seed)
-    cases = [case for case in cases if _has_hand_form(case.structure, case.function)]
-    cases = [case for case in cases if not _may_deadlock(case)]
+    cases = [case for case in cases if _has_hand_form(case) and not _may_deadlock(case)]
     print(f"{len(cases)} cases. A ratio is the time by hand over that of gaussx.", flush=True)
 
     rows = {}

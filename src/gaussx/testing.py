@@ -19,7 +19,8 @@ from ._gaussian.divergence import dist_kl_divergence
 from ._gaussian.natural import GaussianExpFam, to_expectation, to_natural
 from ._kernels.arrays import sym
 from ._linalg import cholesky, diag, diag_inv, explain, factorize, inv, logdet, solve, sqrt, trace
-from ._operators.base import SYMMETRIC, TAG_TESTS, Operator, OperatorLike, as_operator
+from ._operators.base import SYMMETRIC, Operator, OperatorLike, as_operator
+from ._operators.contract import TAG_TESTS
 from ._operators.diagonal import Diagonal, add_diagonal
 from ._solver import StructuredSolver
 

@@ -8,6 +8,7 @@ from .._operators.block import Block
 from .._operators.congruence import Congruence
 from .._operators.declared import Declared
 from .._operators.dense import Dense
+from .._operators.low_rank import Outer
 from .._operators.normalise import diagonal, is_dense, simplify
 from .base import Factorization, Root, verified
 from .dense import factor_matrix
@@ -53,8 +54,12 @@ class Schur(Factorization):
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
         A = inverse_of(self.A)
-        left, right = simplify(Product(A, self.B)), simplify(Product(self.C, A))
-        top = self.A.inverse_diagonal() + diagonal(Product(left, inverse_of(self.S), right))
+        left = simplify(Product(A, self.B))
+        if self.definite and _is_thin(left):
+            coupling = Outer(left.as_matrix(), self.S.inverse_matrix())
+        else:
+            coupling = Product(left, inverse_of(self.S), simplify(Product(self.C, A)))
+        top = self.A.inverse_diagonal() + diagonal(coupling)
         return jnp.concatenate([top, self.S.inverse_diagonal()])
 
     def inverse_trace(self, term: Operator) -> Float[Array, ""]:
@@ -87,6 +92,10 @@ class Schur(Factorization):
         )
 
 
+def _is_thin(op: Operator) -> bool:
+    return isinstance(op, Dense) and op.shape[1] <= op.shape[0]
+
+
 def _quarters(op: Block) -> tuple[Operator, Operator, Operator, Operator]:
     """The first block, the rest of its row, the rest of its column, and all the others."""
     (A, *right), *below = op.blocks
@@ -105,7 +114,7 @@ def schur_rule(terms: Terms, definite: bool) -> Factorization | None:
     first = factor(A, definite)
     if not definite:
         correction = Product(C, inverse_of(first), B)
-    elif isinstance(B, Dense) and B.shape[1] <= B.shape[0]:
+    elif _is_thin(B):
         correction = Dense(first.gram(B.as_matrix()))
     else:  # As a congruence, a low-rank correction keeps its rank when it is read as symmetric.
         correction = Congruence(C, inverse_of(first))

@@ -15,7 +15,6 @@ from .base import (
     LOWER,
     PSD,
     SYMMETRIC,
-    TAG_TESTS,
     UPPER,
     Operator,
     Product,
@@ -25,6 +24,7 @@ from .base import (
     as_operator,
 )
 from .chain import Chain
+from .contract import TAG_TESTS
 from .declared import Declared
 from .dense import Dense
 from .diagonal import Diagonal

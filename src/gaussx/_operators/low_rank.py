@@ -60,8 +60,10 @@ class Outer(Operator):
         return dot(self.U, self.weigh(self.right.T))
 
     def main_diagonal(self) -> Float[Array, " n"]:
-        size = min(self.shape)
-        return (self.U[:size] * self.weigh(self.right[:size].T).T).sum(1)
+        left, right, core = self.U[: min(self.shape)], self.right[: min(self.shape)], self.core
+        if core is not None:
+            left = left * core[None] if core.ndim == 1 else dot(left, core)
+        return (left * right).sum(1)
 
     def rows(self, idx: Int[Array, " r"]) -> Float[Array, "r m"]:
         return dot(self.transpose().weigh(self.U[idx].T).T, self.right.T)
