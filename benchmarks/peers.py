@@ -19,6 +19,7 @@ ROWS = {  # name: (workload, its size, its size under --quick)
     "logdet": (workloads.dense_logdet, 2000, 100),
     "kl": (workloads.dense_kl, 2000, 100),
     "factorize": (workloads.reused_factor, 2000, 100),
+    "series": (workloads.series_precision, 1_000_000, 200),
 }
 
 

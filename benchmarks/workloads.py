@@ -1,5 +1,6 @@
 """The workloads on which gaussx meets other libraries: float64, value and gradient.
 
+The series precision is timed for its value alone.
 A peer is imported where it runs, so that a row needs only its own peers installed.
 """
 
@@ -13,7 +14,7 @@ import numpy as np
 import gaussx
 
 from . import by_hand
-from .contenders import jax_gradient, on_host, torch_device, torch_gradient
+from .contenders import jax_gradient, jitted, on_host, torch_device, torch_gradient
 from .harness import Peer, Workload, gradient_key
 from .structures import STRUCTURES, covariance, density_inputs, gaussx_density, hand_density
 
@@ -190,3 +191,20 @@ def reused_factor(n: int) -> Workload:
     inputs = {"K": covariance(rng, n)} | {name: rng.normal(size=n) for name in "yzb"}
     name = f"One `factorize` for two densities and a solve, n = {n:,}"
     return _against_autodiff(name, inputs, ours, autodiff)
+
+
+def series_precision(count: int) -> Workload:
+    def inverses(A, B):  # In one call, as two large batched LAPACK calls at once can deadlock.
+        return jnp.linalg.inv(jnp.linalg.inv(jnp.stack([A, B])).sum(0))
+
+    def one_solve(A, B):
+        return A @ jnp.linalg.solve(A + B, B)
+
+    def batched(fn):
+        return jitted(lambda A, B: {"value": jax.vmap(fn)(A, B)})
+
+    rng = np.random.default_rng(0)
+    inputs = {name: covariance(rng, count, 2) for name in "AB"}
+    peers = {"JAX inverses": Peer(batched(inverses), 10), "JAX one solve": Peer(batched(one_solve))}
+    ours = batched(gaussx.messages.gaussian_series_precision)
+    return Workload(f"{count:,} series precisions, 2 × 2, value only", inputs, ours, peers)

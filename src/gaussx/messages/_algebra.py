@@ -80,7 +80,8 @@ def scaled_outer(v: OperatorLike, a: OperatorLike) -> Value:
         if v.ndim == 0:
             return a * v * v
         if v.ndim == 1:  # Not a·vᵢ·vⱼ, which XLA is free to reorder.
-            return a * jnp.maximum(v[:, None], v[None]) * jnp.minimum(v[:, None], v[None])
+            lower = jnp.tri(len(v), dtype=bool)
+            return a * jnp.where(lower, v[:, None], v) * jnp.where(lower, v, v[:, None])
         return dot(dot(v, a), v.T) if a.ndim else a * sym(dot(v, v.T))
     left = as_operator(v)
     middle = as_operator(a) if a.shape else Diagonal(jnp.asarray(a), left.shape[1])

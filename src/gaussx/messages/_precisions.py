@@ -1,13 +1,15 @@
 """Precisions of Gaussian factors joined side by side or in series."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._factor.inverse import Inverse
 from .._factor.precision import Harmonic
 from .._factor.table import factor
-from .._kernels.arrays import dot, nan_unless, sym
-from .._operators.base import SYMMETRIC, Operator, OperatorLike, Sum, as_operator
+from .._kernels.arrays import diagonal_of, dot, nan_unless, sym
+from .._operators.base import SYMMETRIC, Operator, OperatorLike, as_operator
 from .._operators.block import Block
 from .._operators.block_diag import BlockDiag
 from .._operators.compiled import compiled
@@ -35,7 +37,7 @@ def gaussian_coupled_precision(
     values = square_values(W_out=W_out, W_mu=W_mu, W_bar=W_bar)
     lazy = any_operator(*values)
     out, mu, bar = map(as_operator, values) if lazy else values
-    blocks = [[out + bar, -bar], [-bar, mu + bar]]
+    blocks: list[list[Any]] = [[out + bar, -bar], [-bar, mu + bar]]
     return Block(blocks) if lazy else jnp.block(blocks)
 
 
@@ -43,8 +45,8 @@ def gaussian_coupled_precision(
 def gaussian_series_precision(Lambda: OperatorLike, Lambda_f: OperatorLike) -> Value:
     """(Λ⁻¹ + Λ_f⁻¹)⁻¹: the precision left after a message passes through noise of precision Λ_f.
 
-    Both are scalars, or both are n×n. It is computed as Λ(Λ + Λ_f)⁻¹Λ_f from one factorisation,
-    so either may be singular, or far larger than the other. Their sum must be positive definite,
+    Both are scalars, or both are n×n. It costs one factorisation, of Λ + Λ_f, so
+    either may be singular, or far larger than the other. Their sum must be positive definite,
     or the result is NaN; a diagonal entry that is zero in both gives zero for scalars and for
     diagonal operators.
 
@@ -67,8 +69,13 @@ def _of_scalars(a: Array, b: Array) -> Array:
 
 
 def _of_matrices(a: Float[Array, "n n"], b: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """a − a(a + b)⁻¹a, or the same in b: each row takes the smaller, so nothing large cancels."""
     F = factor(Dense(a + b), True)
-    return nan_unless(F.ok, sym(dot(sym(a), F.apply_inverse(sym(b)))))
+    a, b = sym(a), sym(b)
+    from_a = (diagonal_of(a) <= diagonal_of(b))[:, None]
+    M = jnp.where(from_a, a, -b)
+    kept = jnp.where(from_a == from_a.T, jnp.where(from_a, a, b), 0)
+    return nan_unless(F.ok, sym(kept - dot(M, F.apply_inverse(M.T))))
 
 
 def _of_operators(a: Operator, b: Operator) -> Operator:
@@ -81,5 +88,4 @@ def _of_operators(a: Operator, b: Operator) -> Operator:
         if isinstance(first, BlockDiag) and (pair := first.aligned(second)):
             return pair[0].map_blocks(_of_operators, pair[1].blocks)
     K, R = (b, a) if isinstance(a, Diagonal) else (a, b)
-    both = factor(Sum(K, R), True)
-    return Inverse(Harmonic(both.ok, K, R, both))
+    return Inverse(Harmonic.of(K, R))

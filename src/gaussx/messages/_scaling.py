@@ -74,11 +74,7 @@ def _scale(alpha: Array, negative: bool, A: Any) -> Any:
 
     if not isinstance(A, eqx.Module):
         A = as_float(A, "A")
-        return A * (
-            alpha
-            if jax.typeof(A).weak_type and jax.typeof(alpha).weak_type
-            else alpha.astype(A.dtype)
-        )
+        return A * jax.lax.full_like(A, alpha, shape=())  # A weakly typed leaf stays so.
     if isinstance(A, Inverse):
         return eqx.tree_at(lambda A: A.operator, A, each(A.operator, 1 / alpha))
     if isinstance(A, Kronecker | Product):
@@ -103,7 +99,7 @@ def _scale(alpha: Array, negative: bool, A: Any) -> Any:
     return _replace(A, **changes)
 
 
-def _replace(A: T, **changes: Any) -> T:
+def _replace(A: T, /, **changes: Any) -> T:
     """A copy with those fields changed. Static ones too, which `eqx.tree_at` cannot reach."""
     A = copy.copy(A)
     for name, value in changes.items():
