@@ -290,8 +290,9 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_a_structure_without_a_rule_is_refused_above_the_limit(use):
-    with pytest.raises(ValueError, match=r"8,193.*8,192.*as_matrix\(\).*psd"):
+    with pytest.raises(ValueError, match=r"8,193.*8,192.*scalar.*as_matrix\(\)") as refusal:
         jax.eval_shape(lambda y: USES[use](without_a_rule(8193), y), array(8193))
+    assert ("gaussx.psd" in str(refusal.value)) == (use in ("solve", "logdet"))
 
 
 def test_a_structure_without_a_rule_goes_dense_at_the_limit():
@@ -393,3 +394,42 @@ def test_explain_computes_nothing():
 
     jax.eval_shape(f, array(20_000, 20_000))
     assert texts[0].startswith("n = 400,000,000: ")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lx.DiagonalLinearOperator,
+        gaussx.Toeplitz,
+        lambda x: gaussx.add_diagonal(gaussx.Kronecker(jnp.diag(x), jnp.eye(2)), x[0]),
+        lambda x: gaussx.LowRankUpdate(gaussx.messages.diageye(3), x),
+        lambda x: gaussx.BlockTriDiag(x[:, None, None], jnp.zeros((2, 1, 1))),
+    ],
+)
+def test_a_batch_of_operators_is_refused_outside_vmap(build):
+    parameters = jnp.array([[3.0, 1.0, 1.0], [4.0, 2.0, 1.0]])
+    with pytest.raises(ValueError, match="vmap"):
+        gaussx.logdet(jax.vmap(build)(parameters))
+    batch = jax.vmap(lambda x: gaussx.MultivariateNormal(0, build(x)))(parameters)
+    for use in (batch.entropy, lambda: batch.variance, lambda: batch.log_prob(batch.loc)):
+        with pytest.raises(ValueError, match="vmap"):
+            use()
+
+
+def test_an_operator_is_not_silently_an_array():
+    op = gaussx.Kronecker(np.eye(2), np.eye(2))
+    with pytest.raises(TypeError, match="as_matrix"):
+        np.asarray(op)
+    np.testing.assert_allclose((pd.DataFrame(np.eye(4)) + op).as_matrix(), 2 * np.eye(4))
+
+
+def test_python_numbers_do_not_widen_a_float32_matrix():
+    A, identity = jnp.eye(2, dtype="float32"), gaussx.messages.diageye(2)
+    for op in (
+        add_diagonal(A, 1.0),
+        jnp.float32(2) * identity,
+        gaussx.psd(A) @ identity,
+        gaussx.Kronecker(A, identity),
+        gaussx.Block([[A, None], [None, identity]]),
+    ):
+        assert op.as_matrix().dtype == op.dtype == "float32"

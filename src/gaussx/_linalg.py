@@ -25,7 +25,7 @@ def factorize(op: OperatorLike) -> Factorization:
     """Factorise the symmetric part of `op`, which is expected to be positive definite.
 
     Pass the result wherever an operator goes, to pay for the factorisation once. If `op` is
-    not positive definite, `ok` is False and every result that uses it is NaN.
+    not positive definite, `ok` is False, and solves and determinants through it are NaN.
     `explain` gives the algorithm and its cost.
 
     Example:

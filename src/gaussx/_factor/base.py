@@ -178,7 +178,8 @@ class Frozen(Factorization):
 def verified(F: Factorization) -> Factorization:
     """`F`, marked as failed unless it solves a test problem.
 
-    For eliminations without pivoting, which can lose every digit on an indefinite matrix.
+    For routes that can lose every digit on a well-conditioned matrix: elimination without
+    pivoting, or a detour through a larger matrix.
     """
     G = frozen(F)
     b = G.matmul(probe(G.shape[0], G.dtype))

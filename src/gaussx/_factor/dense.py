@@ -15,6 +15,7 @@ from .._kernels.roots import symmetric_root
 from .._operators.arguments import check_dense
 from .._operators.base import LOWER, UPPER, Operator, add_all
 from .._operators.dense import Dense, DenseSymmetric
+from .._operators.diagonal import Diagonal
 from .base import Factorization, Frozen, Root
 from .roots import or_dense
 from .table import Terms
@@ -197,6 +198,9 @@ def name_terms(terms: Terms) -> str:
 
 def fallback_rule(terms: Terms, definite: bool) -> Factorization:
     op = add_all(terms)
-    check_dense(op.shape[0], name_terms(terms))
+    hint = "" if definite else "If it is a covariance, declare that with gaussx.psd(op). "
+    if any(isinstance(term, Diagonal) and not term.is_scalar for term in terms):
+        hint += "If the diagonal is constant, give it as a scalar. "
+    check_dense(op.shape[0], name_terms(terms), hint)
     note = f"DENSE STEP, as no rule covers {name_terms(terms)}: "
     return factor_matrix(op.as_matrix(), definite, note)

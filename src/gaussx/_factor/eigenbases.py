@@ -32,14 +32,19 @@ def _problem(grid: Grid, sizes: tuple[int, ...], axis: int) -> _Problem | None:
     if len(factors) == 1:
         return _Problem(factors[0], None)
 
-    def summed(term: Term) -> Array:
+    def weight(term: Term) -> Array:
         means = [project(F, None, n).mean() for F, n in zip(term, sizes, strict=True)]
-        return math.prod(means[:axis] + means[axis + 1 :]) * as_matrix(term[axis], sizes[axis])
+        return math.prod(means[:axis] + means[axis + 1 :]) * abs(term[axis]).max()
 
-    # K summed over the other axes is positive definite if K is, whichever term is.
-    first, second = map(summed, grid)
-    L = cholesky_factor(first + second)
-    return _Problem(sym(L.forward(L.forward(first).T)), L)
+    def unit(term: Term) -> Array:
+        norm = abs(term[axis]).max()
+        return as_matrix(term[axis], sizes[axis]) / jnp.where(norm == 0, 1, norm)
+
+    # K averaged over the other axes is aF + bG, which is positive definite if K is, whichever
+    # term is. A basis that makes both it and aG − bF diagonal does so for F and G, for any a and b.
+    (a, b), (F, G) = map(weight, grid), map(unit, grid)
+    L = cholesky_factor(a * F + b * G)
+    return _Problem(sym(L.forward(L.forward(a * G - b * F).T)), L)
 
 
 def _eigh_each(problems: dict[int, _Problem]) -> dict[int, tuple[Array, Array]]:

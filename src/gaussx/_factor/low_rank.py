@@ -10,6 +10,7 @@ from .._kernels.arrays import (
     mend_cancellation,
     plus_diagonal,
     rarely,
+    safe_sqrt,
     sym,
     tdot,
 )
@@ -104,9 +105,9 @@ class Woodbury(Factorization):
     def sqrt(self) -> Operator | None:
         if not (isinstance(self.base, Elementwise) and self.base.operator.is_scalar):
             return None
-        U, scale = self.outer.U, jnp.sqrt(self.base.operator.values)
-        core = update_root(self.base.gram(U), self.outer.core_matrix())
-        return Sum(Diagonal(scale, len(U)), Outer(U, core / scale))
+        U, scale = self.outer.U, safe_sqrt(self.base.operator.values)
+        core = update_root(sym(tdot(U, U)), self.outer.core_matrix(), scale)
+        return Sum(Diagonal(scale, len(U)), Outer(U, core))
 
     def describe(self) -> list[str]:
         text = f"Woodbury with rank k = {self.outer.rank}: k solves with the base, O(nk² + k³)"

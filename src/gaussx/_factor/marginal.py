@@ -6,9 +6,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import unit_columns
-from .._operators.arguments import check_dense, split_indices
+from .._operators.arguments import DENSE_LIMIT, check_dense, split_indices
 from .._operators.congruence import Submatrix
-from .base import Factorization
+from .base import Factorization, verified
 from .dense import Cholesky, factor_matrix
 from .table import SMALL, Terms, factor
 
@@ -31,7 +31,11 @@ class Marginal(Factorization):
         return full.at[self.dropped].add(-fill)
 
     def apply_inverse(self, b: Float[Array, "r k"]) -> Float[Array, "r k"]:
-        return self.parent.apply_inverse(self._complete(b))[self.kept]
+        def solve(b: Array) -> Array:
+            return self.parent.apply_inverse(self._complete(b))[self.kept]
+
+        x = solve(b)  # All of K may be much worse conditioned than K_oo, so refine once.
+        return x + solve(b - self.matmul(x))
 
     def mahalanobis(self, b: Float[Array, "r k"]) -> Float[Array, " k"]:
         return self.parent.mahalanobis(self._complete(b))
@@ -70,10 +74,11 @@ def marginal_rule(terms: Terms, definite: bool) -> Factorization | None:
         case _:
             return None
     check_dense(min(kept, size - kept), f"keeping {kept:,} of {size:,} rows of this structure")
-    if kept <= size - kept or size <= SMALL:
+    # The dense route costs about as much then, and does not need all of K to be well conditioned.
+    if size <= SMALL or kept <= min(4 * (size - kept), DENSE_LIMIT):
         return factor_matrix(op.as_matrix(), definite, "few entries are kept, so ")
     if not definite:
         return None
     parent, dropped = factor(op.parent, True), split_indices(op.idx, size)[1]
     corner = Cholesky.of(_inverse_entries(parent, dropped))
-    return Marginal(parent.ok & corner.ok, parent, op.idx, dropped, corner)
+    return verified(Marginal(parent.ok & corner.ok, parent, op.idx, dropped, corner))

@@ -4,10 +4,12 @@ A prior covariance is often singular to working precision while the posterior is
 behaved, so these rules use K only in products and in sums such as K + M⁻¹.
 """
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, sym
+from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, safe_sqrt, sym, tdot
+from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen
 from .._operators.arguments import DENSE_LIMIT, check_dense
 from .._operators.base import Operator, Scaled, Sum, add_all
@@ -16,7 +18,7 @@ from .._operators.diagonal import Diagonal
 from .._operators.low_rank import Outer
 from .._operators.normalise import is_dense, normalise, split_low_rank
 from .base import Factorization, Root, unwrapped
-from .dense import LU, name_terms
+from .dense import LU, Cholesky, name_terms
 from .eigenbases import has_bases
 from .inverse import Inverse, inverse_of
 from .roots import root, side_by_side
@@ -52,14 +54,23 @@ class Inverted(Factorization):
 
 
 class Harmonic(Factorization):
-    """K⁻¹ + R⁻¹ = R⁻¹ (K + R) K⁻¹."""
+    """cK⁻¹ + R⁻¹ = R⁻¹ (K + cR) K⁻¹."""
 
     K: Operator
     R: Operator
+    c: Float[Array, ""]
     both: Factorization
 
+    @classmethod
+    def of(
+        cls, K: Operator, R: Operator, c: Array | float = 1.0, definite: bool = True
+    ) -> "Harmonic":
+        c = jnp.asarray(c, K.dtype)
+        both = factor(Sum(K, R.scaled(c)), definite)
+        return cls(both.ok, K, R, c, both, definite=definite)
+
     def expanded(self) -> Operator:
-        return Sum(Inverse(self.K), Inverse(self.R))
+        return Sum(Scaled(Inverse(self.K), self.c), Inverse(self.R))
 
     def apply_inverse(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return self.K.matmul(self.both.apply_inverse(self.R.matmul(b)))
@@ -72,7 +83,7 @@ class Harmonic(Factorization):
         if not isinstance(self.R, Diagonal):
             return super().inverse_diagonal()
         noise = self.R.main_diagonal()
-        share = 1 - noise * self.both.inverse_diagonal()
+        share = 1 - self.c * noise * self.both.inverse_diagonal()
         # Where R dwarfs K that difference cancels, and only a solve for each entry will do.
         if self.shape[0] > DENSE_LIMIT:
             return nan_unless((abs(share) > 64 * epsilon(share)).all(), noise * share)
@@ -80,15 +91,14 @@ class Harmonic(Factorization):
         return rarely(cancels, super().inverse_diagonal, lambda: noise * share)
 
     def inverse_root(self) -> Root:
-        # A draw from the prior, moved as if a draw of the data had been observed.
-        prior, noise = root(self.K), root(self.R)
-        data = side_by_side([prior, noise])
+        # With S = K + cR, the inverse is c RS⁻¹K S⁻¹R + KS⁻¹R S⁻¹K.
+        def through(op: Operator, other: Operator) -> Root:
+            R = root(other)
+            return Root(R.width, lambda z: op.matmul(self.both.apply_inverse(R.apply(z))))
 
-        def apply(z: Array) -> Array:
-            shift = self.K.matmul(self.both.apply_inverse(data.apply(z)))
-            return prior.apply(z[: prior.width]) - shift
-
-        return Root(data.width, apply)
+        return side_by_side(
+            [through(self.R.scaled(safe_sqrt(self.c)), self.K), through(self.K, self.R)]
+        )
 
     def describe(self) -> list[str]:
         return self.node("K⁻¹ + R⁻¹, through K + R", self.both.describe())
@@ -100,21 +110,26 @@ def _keeps_structure(K: Operator, R: Operator) -> bool:
     return len(terms) <= 1 or has_bases(terms)
 
 
-def _semidefinite(K: Operator) -> Bool[Array, ""]:
-    """Whether K is positive semi-definite up to round-off."""
+def _lifted(K: Operator) -> Operator:
+    """K, constant, plus enough to make it definite if it is semi-definite up to round-off."""
     K = frozen(K)
-    size, variances = K.shape[0], K.main_diagonal()
-    scale = abs(variances).max(initial=0) * size**0.5
-    shift = Diagonal(epsilon(scale) ** 0.5 * scale + jnp.finfo(scale.dtype).tiny, size)
-    return factor(Sum(K, shift), True).ok
+    scale = abs(K.main_diagonal()).max(initial=0) * K.shape[0] ** 0.5
+    shift = epsilon(scale) ** (2 / 3) * scale + jnp.finfo(scale.dtype).tiny ** 0.5
+    return Sum(K, Diagonal(shift, K.shape[0]))
+
+
+def semidefinite(K: Operator, default: Array | bool = True) -> Bool[Array, ""]:
+    """Whether K is positive semi-definite; or `default`, if finding out would mean going dense."""
+    if not _keeps_structure(K, Diagonal(jnp.ones((), K.dtype), K.shape[0])):
+        return jnp.asarray(default)
+    return factor(_lifted(K), True).ok
 
 
 def _inverted(K: Operator, definite: bool, ok: Array | bool = True) -> Inverted:
     inner = factor(K, definite)
-    usable = inner.ok if definite else jnp.array(True)
-    if definite and _keeps_structure(K, Diagonal(jnp.ones((), K.dtype), K.shape[0])):
-        usable = rarely(~inner.ok, lambda: _semidefinite(K), lambda: inner.ok)
-    return Inverted(usable & ok, inner, definite=definite)
+    if definite:
+        ok &= rarely(~inner.ok, lambda: semidefinite(K, False), lambda: inner.ok)
+    return Inverted(jnp.asarray(ok), inner, definite=definite)
 
 
 def _split(terms: Terms) -> tuple[Operator, Array, Terms] | None:
@@ -134,8 +149,10 @@ def _through_lu(K: Operator, c: Array, M: Operator, definite: bool) -> Factoriza
     covariance = lu.apply_inverse(prior)
     if not definite:
         return _inverted(Dense(covariance), False, lu.ok)
-    positive = jnp.linalg.slogdet(frozen(matrix))[0] > 0
-    return _inverted(Dense(sym(covariance)), True, lu.ok & positive)
+    # With K = SSᵀ, the sum is positive definite if cI + SᵀMS is.
+    S = cholesky_factor(_lifted(Dense(prior)).as_matrix()).lower()
+    positive = cholesky_factor(plus_diagonal(tdot(S, frozen(M).matmul(S)), frozen(c))).ok()
+    return Inverted(lu.ok & positive, Cholesky.of(covariance))
 
 
 def dense_precision_rule(terms: Terms, definite: bool) -> Factorization | None:
@@ -162,21 +179,25 @@ def precision_rule(terms: Terms, definite: bool) -> Factorization | None:
         return _inverted(K, definite)
     M = add_all(others)
     outer, rest = split_low_rank(normalise(unwrapped(K)))
-    if outer is not None and rest and outer.V is None and definite and isinstance(M, Diagonal):
+    if outer is not None and outer.V is None and definite and isinstance(M, Diagonal):
         # With K = B + UCUᵀ, the inverse is again low rank, on top of (B⁻¹ + M)⁻¹.
-        base = factor(Sum(Inverse(add_all(rest)), M), True)
-        U = outer.U - base.apply_inverse(M.matmul(outer.U))
+        match rest or [M.scaled(jnp.zeros_like(c))]:
+            case [Diagonal(values=B)]:  # It may hold zeros.
+                gain = 1 + B * M.values
+                base, ok = Diagonal(B / gain, M.size), ((gain > 0) & (B >= 0)).all()
+            case _:
+                F = factor(Sum(Inverse(add_all(rest)), M), True)
+                base, ok = inverse_of(F), F.ok
+        U = outer.U - base.matmul(M.matmul(outer.U))
         capacitance = LU.of(plus_diagonal(outer.weigh(dot(U.T, M.matmul(outer.U))), 1.0))
         core = sym(capacitance.apply_inverse(outer.core_matrix()))
-        return _inverted(Sum(inverse_of(base), Outer(U, core)), True, base.ok & capacitance.ok)
+        return _inverted(Sum(base, Outer(U, core)), True, ok & capacitance.ok)
     R = Diagonal(1 / M.values, M.size) if isinstance(M, Diagonal) else M.inverted()
     if R is None or not _keeps_structure(K, R):
         check_dense(
             K.shape[0], f"the inverse of {name_terms(normalise(K))}, plus {name_terms(others)}"
         )
         return _through_lu(unscaled, c, M, definite)
-    both = factor(Sum(K, R), definite)
-    ok = both.ok & factor(R, definite).ok
-    if definite and _keeps_structure(K, Diagonal(c, K.shape[0])):
-        ok &= _semidefinite(K)
-    return Harmonic(ok, K, R, both, definite=definite)
+    F = Harmonic.of(unscaled, R, c, definite)
+    ok = F.ok & factor(R, definite).ok & (not definite or semidefinite(unscaled))
+    return eqx.tree_at(lambda F: F.ok, F, ok)

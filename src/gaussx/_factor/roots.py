@@ -132,9 +132,11 @@ def _low_rank_root(outer: Outer, rest: list[Operator]) -> Root:
         return x + dot(U, dot(T, tdot(U, F.apply_inverse(x))))
 
     def weighted(z: Array) -> Array:
-        return dot(
-            U, safe_sqrt(core)[:, None] * z if core.ndim == 1 else dot(symmetric_root(core), z)
-        )
+        if core.ndim == 1:
+            return dot(U, safe_sqrt(core)[:, None] * z)
+        # UCUᵀ can be semi-definite where C is not. With U = QS for orthonormal Q, SCS then is.
+        S = symmetric_root(tdot(U, U))
+        return dot(U, dot(jnp.linalg.pinv(S), dot(symmetric_root(dot(dot(S, core), S)), z)))
 
     apart = side_by_side([R, Root(rank, weighted)])
     return Root(apart.width, lambda z: rarely(~F.ok, lambda: apart.apply(z), lambda: signed(z)))

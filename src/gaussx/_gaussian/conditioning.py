@@ -10,7 +10,8 @@ from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse, inverse_of
 from .._factor.roots import whiten
 from .._factor.table import factor
-from .._kernels.arrays import dot, nan_unless, tdot
+from .._kernels.arrays import dot, epsilon, nan_unless, probe, tdot
+from .._kernels.derivatives import frozen
 from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, split_indices
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled
@@ -18,12 +19,12 @@ from .._operators.congruence import Congruence, Selection, Submatrix, restrict
 from .._operators.declared import psd, undeclared
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import LowRankUpdate
-from .._operators.normalise import is_dense
+from .._operators.normalise import is_dense, normalise
 from .arguments import as_data, as_mean, standard_form
 from .posterior import Moments, observe, settled
 
 MANY = 512
-"""Above this many observations, a structured prior is conditioned through its precision."""
+"""Above this many observations, a large structured prior is conditioned through its precision."""
 
 
 def conditional(
@@ -33,7 +34,8 @@ def conditional(
 
     With o the observed entries and r the rest, in ascending order, these are
     μ_r + K_ro K_oo⁻¹ (obs_values − μ_o) and K_rr − K_ro K_oo⁻¹ K_or. Only K_oo has to be
-    positive definite, so the joint may be singular.
+    positive definite, so the joint may be singular. The exception is over 512 observations of a
+    structure of size over 2,048, which may go through its inverse and need it well conditioned.
 
     `obs_idx` is read as NumPy reads an index, and may be traced. A repeated or out-of-range
     index raises if it is concrete, and gives NaN if it is traced. m observations cost
@@ -61,6 +63,8 @@ def compiled_conditional(
     one = nan_unless(ok, jnp.ones((), loc.dtype))
 
     P = undeclared(K).inverted()
+    if P is not None and any(term.inverted() for term in normalise(unwrapped(P))):
+        P = None  # It holds the inverse of a prior, which must not be evaluated.
     if P is None and is_dense(unwrapped(K)):
         cross, prior = K.rows(seen), restrict(K, rest).as_matrix()
         F = Cholesky.of(cross[:, seen])
@@ -68,10 +72,12 @@ def compiled_conditional(
         mean = loc[rest] + tdot(W, F.substitute(residual))[:, 0]
         ok &= F.ok
         return nan_unless(ok, mean), settled(prior - dot(W.T, W), jnp.diagonal(prior), ok)
-    many = P is None and count > MANY
+    many = P is None and count > MANY and size > 4 * MANY
     if many and (count > len(rest) or not isinstance(restrict(K, rest), Submatrix)):
         F = factor(K, True)
-        P = inverse_of(F).scaled(nan_unless(F.ok, one))
+        G, x = frozen(F), probe(size, loc.dtype)
+        accurate = abs(G.apply_inverse(G.matmul(x)) - x).max() < epsilon(x) ** 0.25
+        P = inverse_of(F).scaled(nan_unless(F.ok & accurate, one))
     if P is not None:
         pull = P.matmul(Selection(seen, size).T.matmul(residual))[rest]
         posterior = Inverse(standard_form(psd(restrict(P, rest).scaled(one))))

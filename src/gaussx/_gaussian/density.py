@@ -10,11 +10,10 @@ from jaxtyping import Array, Float
 from .._factor.base import Factorization
 from .._factor.table import factor
 from .._kernels.arrays import nan_unless
-from .._operators.arguments import ArrayLike, as_mask, check_dense, numeric, promote, shaped
-from .._operators.base import Operator, OperatorLike, Sum, as_square
+from .._operators.arguments import ArrayLike, as_mask, numeric, promote, shaped
+from .._operators.base import OperatorLike, Sum, as_square
 from .._operators.compiled import compiled
 from .._operators.congruence import Submatrix, rescale, restrict
-from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .arguments import as_mean
 
@@ -75,17 +74,13 @@ def _log_likelihood(
         return log_density(factor(K, True), residual)[0]
 
     K, mask = K.symmetric_part(), jnp.asarray(as_mask(mask, "mask", size))
-    filled = rescale(K, mask.astype(y.dtype))
+    filled = rescale(K, mask.astype(y.dtype), densify=observed is None)
     if observed is not None:
         kept = restrict(K, jnp.asarray(observed))
         if filled is None or not isinstance(kept, Submatrix):
             return log_density(factor(kept, True), residual[observed])[0]
+    assert filled is not None
     # Each missing value becomes an independent standard normal, observed at zero.
     missing = (~mask).astype(y.dtype)
-    F = factor(Sum(filled or _fill_densely(K, 1 - missing), Diagonal(missing, size)), True)
+    F = factor(Sum(filled, Diagonal(missing, size)), True)
     return log_density(F, jnp.where(mask[:, None], residual, 0))[0] + 0.5 * LOG_2PI * missing.sum()
-
-
-def _fill_densely(K: Operator, scales: Float[Array, " n"]) -> Operator:
-    check_dense(K.shape[0], "this structure with a traced `mask` (a NumPy mask would keep it)")
-    return Dense(K.as_matrix()).rescaled(scales)

@@ -16,8 +16,15 @@ from .._factor.roots import root
 from .._factor.table import factor
 from .._kernels.arrays import diagonal_of, nan_unless, nonnegative, plus_diagonal, sym, total
 from .._kernels.derivatives import frozen
-from .._operators.arguments import ArrayLike, as_float, as_indices, promote, split_indices
-from .._operators.base import DIAGONAL, Operator, OperatorLike, Sum, as_square
+from .._operators.arguments import (
+    ArrayLike,
+    as_float,
+    as_indices,
+    promote,
+    split_indices,
+    unbatched,
+)
+from .._operators.base import DIAGONAL, Operator, OperatorLike, Sum, as_square, shared_tags
 from .._operators.compiled import compiled
 from .._operators.congruence import Congruence, restrict
 from .._operators.declared import psd, undeclared
@@ -27,15 +34,18 @@ from .._operators.normalise import diagonal, is_dense
 from .arguments import as_data, as_design, as_mean, as_noise, standard_form
 from .conditioning import MANY, compiled_conditional
 from .density import LOG_2PI, log_density
-from .posterior import covariance_update, precision_update, valid_noise
+from .posterior import covariance_update, diagonal_update, precision_update, valid_noise
 
 
 class MultivariateNormal(eqx.Module):
     """N(loc, cov_operator), with `loc` of shape (n,) or a scalar.
 
-    It is a pytree that holds only its parameters, so it can be trained, vmapped, or carried
-    through `scan`. Each method keeps the structure of the covariance, and factorises it when
-    it needs to; pass `factorize(cov)` to do that once.
+    It is a pytree, so it can be vmapped, differentiated, or carried through `scan`. Its leaves
+    are the full mean vector and the covariance's own arrays, with no constraint: to train a
+    covariance, build it inside the loss from a factor or from logarithms.
+
+    Each method keeps the structure of the covariance, and factorises it when it needs to; pass
+    `factorize(cov)` to do that once.
 
     Example:
         >>> prior = gaussx.MultivariateNormal(0, 4 * jnp.eye(2))
@@ -122,7 +132,7 @@ class MultivariateNormal(eqx.Module):
 
 @compiled
 def _variance(cov: Operator) -> Array:
-    cov = undeclared(cov)
+    cov = undeclared(as_square(cov, "cov_operator"))
     cov = cov.expanded() if isinstance(cov, LowRankUpdate) else cov
     parts = [diagonal(part) for part in (cov.parts if isinstance(cov, Sum) else [cov])]
     return nonnegative(total(parts), total(abs(part) for part in parts))
@@ -131,7 +141,7 @@ def _variance(cov: Operator) -> Array:
 @compiled
 def _log_prob(loc: Array, cov: Operator, x: ArrayLike) -> Array:
     loc, cov, x = promote((loc, cov, as_float(x, "x")))
-    if x.shape[-1:] != cov.shape[:1] or loc.ndim != 1:
+    if x.shape[-1:] != unbatched(loc, 1):
         raise ValueError(f"`x` must have shape (..., {cov.shape[0]}), got {x.shape}.")
     residuals = x.reshape(math.prod(x.shape[:-1]), len(loc)) - loc[None]
     return log_density(factor(cov, True), residuals.T).reshape(x.shape[:-1])
@@ -139,14 +149,14 @@ def _log_prob(loc: Array, cov: Operator, x: ArrayLike) -> Array:
 
 @partial(jax.jit, static_argnames="shape")
 def _sample(loc: Array, cov: Operator, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    R = root(cov)
+    R = root(as_square(cov, "cov_operator"))
     draws = R.apply(jax.random.normal(key, (math.prod(shape), R.width), loc.dtype).T).T
     return nan_unless(jnp.isfinite(draws).all(), draws + loc[None]).reshape(*shape, len(loc))
 
 
 @compiled
 def _entropy(cov: Operator) -> Array:
-    F = factor(cov, True)
+    F = factor(as_square(cov, "cov_operator"), True)
     return nan_unless(F.ok, 0.5 * (F.log_abs_det() + F.shape[0] * (1 + LOG_2PI)))
 
 
@@ -192,6 +202,8 @@ def _update(
 ) -> MultivariateNormal:
     H = as_design(H, "H", len(loc))
     loc, K, H, R, y = _observation(loc, cov, H, as_data(y, "y", H.shape[0]), noise)
+    if shared_tags(K, H, R) >= DIAGONAL:
+        return MultivariateNormal(*diagonal_update(loc, K, H, R, y))
     P = undeclared(K).inverted()
     many = H.tags >= DIAGONAL or (H.shape[0] > MANY and not is_dense(H))
     if P is None and many and not is_dense(unwrapped(K)):

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._factor.base import Root, unwrapped
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
+from .._factor.precision import semidefinite
 from .._factor.roots import root, side_by_side
 from .._factor.table import factor
 from .._kernels.arrays import (
@@ -21,10 +22,11 @@ from .._kernels.arrays import (
 from .._kernels.derivatives import frozen
 from .._operators.alias import Alias
 from .._operators.arguments import check_dense
-from .._operators.base import PSD, Operator, Sum, Tags
+from .._operators.base import DIAGONAL, PSD, Operator, Sum, Tags
 from .._operators.congruence import Congruence, Selection, Submatrix
 from .._operators.declared import psd
 from .._operators.dense import Dense
+from .._operators.diagonal import Diagonal
 from .._operators.low_rank import Outer
 from .._operators.normalise import is_dense, simplify
 from .arguments import standard_form
@@ -109,8 +111,8 @@ def settled(cov: Float[Array, "n n"], prior: Float[Array, " n"], ok: Bool[Array,
 
 
 def valid_noise(R: Operator) -> Bool[Array, ""]:
-    """Whether no noise variance is negative; HKHᵀ + R might hide one."""
-    return (R.main_diagonal() >= 0).all()
+    """Whether R is positive semi-definite; HKHᵀ + R might hide that it is not."""
+    return (R.main_diagonal() >= 0).all() & (R.tags >= DIAGONAL or semidefinite(R))
 
 
 def covariance_update(
@@ -146,6 +148,16 @@ def observe(
     F = Cholesky.of(nan_unless(valid_noise(R), innovation))
     cov = Conditioned(K, H, R, F.substitute(cross), F)
     return mean + cov.gain(residual)[:, 0], cov
+
+
+def diagonal_update(
+    mean: Float[Array, " n"], K: Operator, H: Operator, R: Operator, y: Float[Array, " n"]
+) -> Moments:
+    """The update of independent entries, each observed by itself."""
+    prior, h, noise = (op.main_diagonal() for op in (K, H, R))
+    innovation = h * h * prior + noise
+    share = nan_unless(((prior >= 0) & (noise >= 0) & (innovation > 0)).all(), prior / innovation)
+    return mean + share * h * (y - h * mean), Diagonal(share * noise, len(y))
 
 
 def precision_update(

@@ -48,21 +48,25 @@ def _root(at: tuple[Array, Eigen]) -> Array:
     return implicit(value, rule, at)
 
 
-def update_root(gram: Float[Array, "k k"], core: Float[Array, "k k"]) -> Float[Array, "k k"]:
-    """The T with (I + UTUᵀ)² = I + UCUᵀ, from G = UᵀU and the symmetric, signed C.
+def update_root(
+    gram: Float[Array, "k k"], core: Float[Array, "k k"], scale: Array | float = 1.0
+) -> Float[Array, "k k"]:
+    """The T with (sI + UTUᵀ)² = s²I + UCUᵀ, from G = UᵀU, the symmetric, signed C, and s.
 
-    T = C(I + √(I + GC))⁻¹. The root comes from the Denman-Beavers iteration, which is smooth
-    where G or C is singular. The result is NaN if I + UCUᵀ has a negative eigenvalue.
+    T = C(sI + √(s²I + GC))⁻¹. The root comes from the Denman-Beavers iteration, which is smooth
+    where G or C is singular. The result is NaN if s²I + UCUᵀ has a negative eigenvalue.
     """
-    target = plus_diagonal(dot(gram, core), 1.0)
-    eye = jnp.eye(len(gram), dtype=target.dtype)
+    target = plus_diagonal(dot(gram, core), scale**2)
+    size = frozen(abs(target).max(initial=0))
+    target, eye = target / size, jnp.eye(len(gram), dtype=target.dtype)
 
     def step(pair: Array, _: None) -> tuple[Array, None]:
         return 0.5 * (pair + jnp.linalg.inv(pair)[::-1]), None
 
-    # Each step halves a large root's error at worst: enough for eigenvalues up to 1/ε.
+    # Each step halves a small root's error at worst: enough for eigenvalues down to ε.
     steps = jnp.finfo(target.dtype).nmant // 2 + 8
     root = lax.scan(step, jnp.stack([target, eye]), length=steps)[0][0]
-    error = abs(dot(root, root) - target).max(initial=0)
-    converged = error <= math.sqrt(epsilon(root)) * (1 + abs(target).max(initial=0))
-    return nan_unless(converged, sym(jnp.linalg.solve((root + eye).T, core)))
+    converged = abs(dot(root, root) - target).max(initial=0) <= math.sqrt(epsilon(root))
+    return nan_unless(
+        converged, sym(jnp.linalg.solve((jnp.sqrt(size) * root + scale * eye).T, core))
+    )

@@ -10,7 +10,7 @@ import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from .arguments import as_float, shaped
+from .arguments import as_float, unbatched
 from .base import (
     LOWER,
     PSD,
@@ -99,7 +99,7 @@ def _adapt(op: Any, name: str = "op") -> Operator:
         case lx.TaggedLinearOperator():
             return _with_tags(as_operator(op.operator, name), op.tags.__contains__)
         case lx.DiagonalLinearOperator():
-            is_vector = isinstance(op.diagonal, jax.Array) and op.diagonal.ndim == 1
+            is_vector = eqx.is_array(op.diagonal) and len(unbatched(op.diagonal, 1)) == 1
             values = as_float(op.diagonal if is_vector else lx.diagonal(op), name)
             return Diagonal(values, len(values))
         case lx.IdentityLinearOperator() if op.in_size() == op.out_size():
@@ -121,7 +121,18 @@ def _adapt(op: Any, name: str = "op") -> Operator:
             return _with_tags(Dense(as_float(op.as_matrix(), name)), op.tags.__contains__)
         case lx.AbstractLinearOperator():
             return _with_tags(Foreign(op), lambda tag: TAG_TESTS[tag](op))
-    return Dense(shaped(op, name, ("n", "m")))
+    if isinstance(op, eqx.Module):
+        raise TypeError(
+            f"`{name}` must be an operator or a matrix, got {type(op).__name__}. "
+            "The covariance of a distribution is its `cov_operator`."
+        )
+    matrix = as_float(op, name)
+    if matrix.ndim != 2:
+        hint = "For a batch, use jax.vmap; for blocks, BlockDiag.stacked."
+        if matrix.ndim < 2:
+            hint = "For a diagonal, use lineax.DiagonalLinearOperator or gaussx.messages.diageye."
+        raise ValueError(f"`{name}` must have shape (n, m), got {matrix.shape}. {hint}")
+    return Dense(matrix)
 
 
 as_operator.register(object, _adapt)

@@ -20,15 +20,24 @@ class TooLargeError(ValueError):
     """A structured operand has no rule, and is too large to treat as dense."""
 
 
-def check_dense(size: int, what: str) -> None:
+def check_dense(size: int, what: str, hint: str = "") -> None:
     """Refuse a dense step on `what` if it is above the limit."""
     if size > DENSE_LIMIT:
         raise TooLargeError(
             f"No structured rule covers {what}, and its size {size:,} is above the limit of "
-            f"{DENSE_LIMIT:,} for a dense step. Pass op.as_matrix() to go dense on purpose, or, "
-            "if this is a covariance, declare it with gaussx.psd(op). gaussx.explain(op) shows "
-            "which rules apply."
+            f"{DENSE_LIMIT:,} for a dense step. {hint}Pass op.as_matrix() to go dense on purpose. "
+            "gaussx.explain(op) shows which rules apply."
         )
+
+
+def unbatched(leaf: Array, ndim: int) -> tuple[int, ...]:
+    """The shape of an operator's leaf, which has extra axes if it came out of `vmap`."""
+    if leaf.ndim > ndim:
+        raise ValueError(
+            f"An operator holds a batch: it has an array of shape {leaf.shape} where {ndim} axes "
+            "were expected. Use it under jax.vmap."
+        )
+    return leaf.shape
 
 
 def numeric(x: Any, name: str) -> Array | np.ndarray:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache, reduce, singledispatch
 from itertools import pairwise
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,7 @@ class Operator(lx.AbstractLinearOperator):
     """
 
     __array_ufunc__ = None  # NumPy then leaves `array + op` and `array @ op` to us.
+    __pandas_priority__ = 5000  # Likewise pandas.
     # Equinox's own hook, which turns bound methods into pytrees, more than doubles the time
     # that it takes to build an operator.
     __getattribute__ = object.__getattribute__
@@ -154,6 +155,9 @@ class Operator(lx.AbstractLinearOperator):
     def out_structure(self) -> jax.ShapeDtypeStruct:
         return _vector(self.shape[0], self.dtype)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("An operator is not an array. Use @ for products, or op.as_matrix().")
+
     def __add__(self, other: OperatorLike) -> "Operator":
         return Sum(self, _summand(other))
 
@@ -260,7 +264,7 @@ class Sum(Operator):
         return Sum(*(part.T for part in self.parts))
 
     def as_matrix(self) -> Float[Array, "n m"]:
-        return total(part.as_matrix() for part in self.parts)
+        return total(part.as_matrix().astype(self.dtype) for part in self.parts)
 
     def main_diagonal(self) -> Float[Array, " n"]:
         return total(part.main_diagonal() for part in self.parts)
@@ -304,7 +308,7 @@ class Scaled(Operator):
         return Scaled(self.operator.T, self.scalar)
 
     def as_matrix(self) -> Float[Array, "n m"]:
-        return self.scalar * self.operator.as_matrix()
+        return self.scalar * self.operator.as_matrix().astype(self.dtype)
 
     def main_diagonal(self) -> Float[Array, " n"]:
         return self.scalar * self.operator.main_diagonal()
@@ -361,7 +365,9 @@ class Product(Operator):
         *left, last = self.factors
         if left and self.shape[0] < self.shape[1]:
             return self.T.as_matrix().T
-        return reduce(lambda x, factor: factor.matmul(x), reversed(left), last.as_matrix())
+        return reduce(
+            lambda x, factor: factor.matmul(x), reversed(left), last.as_matrix().astype(self.dtype)
+        )
 
     def halves(self) -> tuple[Operator, Operator]:
         """The product as left @ right, cut where it is narrowest."""

@@ -90,7 +90,9 @@ class Block(Operator):
         return Block([[block.T for block in column] for column in zip(*self.blocks, strict=True)])
 
     def as_matrix(self) -> Float[Array, "n m"]:
-        return jnp.block([[block.as_matrix() for block in row] for row in self.blocks])
+        return jnp.block([[block.as_matrix() for block in row] for row in self.blocks]).astype(
+            self.dtype
+        )
 
     def main_diagonal(self) -> Float[Array, " n"]:
         if self.heights != self.widths:

@@ -33,12 +33,15 @@ class BlockDiag(Operator):
     blocks: tuple[Operator, ...]
     stack: tuple[int, int, int] | None = eqx.field(static=True)
     """(N, rows, columns) if `blocks` is one operator whose leaves have a leading axis N."""
+    shapes: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    """The shape of each entry of `blocks`."""
 
     def __init__(self, *blocks: OperatorLike, stack: tuple[int, int, int] | None = None):
         if not blocks:
             raise ValueError("BlockDiag needs at least one block.")
         self.blocks = tuple(as_operator(block, f"blocks[{i}]") for i, block in enumerate(blocks))
         self.stack = stack
+        self.shapes = tuple(b.shape for b in self.blocks) if stack is None else (stack[1:],)
 
     @classmethod
     def stacked(cls, blocks: ArrayLike) -> "BlockDiag":
@@ -97,11 +100,6 @@ class BlockDiag(Operator):
             ]
             return BlockDiag(*unstacked), other
         return None
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """The shape of each entry of `blocks`."""
-        return [block.shape for block in self.blocks] if self.stack is None else [self.stack[1:]]
 
     @property
     def is_square_by_block(self) -> bool:

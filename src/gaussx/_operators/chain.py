@@ -8,10 +8,15 @@ from jaxtyping import Array, Float
 
 from .._kernels.arrays import batched_dot, diagonal_of, sym
 from .alias import Alias
-from .arguments import ArrayLike, shaped
+from .arguments import ArrayLike, shaped, unbatched
 from .base import SYMMETRIC, Operator, Tags
 from .block_diag import BlockDiag
 from .dense import Dense, scale_rows
+
+
+def _shape(diagonal: Float[Array, "N d d"]) -> tuple[int, int]:
+    count, size, _ = unbatched(diagonal, 3)
+    return count * size, count * size
 
 
 class Chain(Operator):
@@ -24,8 +29,7 @@ class Chain(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
-        size = self.diagonal.shape[-3] * self.diagonal.shape[-1]
-        return size, size
+        return _shape(self.diagonal)
 
     @property
     def tags(self) -> Tags:
@@ -107,8 +111,7 @@ class BlockTriDiag(Alias):
 
     @property
     def shape(self) -> tuple[int, int]:
-        size = self.diagonal.shape[-3] * self.diagonal.shape[-1]
-        return size, size
+        return _shape(self.diagonal)
 
     @property
     def tags(self) -> Tags:

@@ -6,13 +6,14 @@ from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import TINY, nonnegative
 from .alias import Alias
+from .arguments import check_dense
 from .base import PSD, SYMMETRIC, Operator, Product, Scaled, Sum, Symmetrised, Tags, add_all
 from .block import Block
 from .block_diag import BlockDiag
 from .dense import Dense
 from .diagonal import Diagonal
 from .low_rank import Outer
-from .normalise import diagonal, is_dense, normalise, simplify
+from .normalise import diagonal, expand, is_dense, simplify
 
 
 class Selection(Operator):
@@ -74,20 +75,21 @@ class Submatrix(Operator):
             return [
                 Dense(self.as_matrix())
             ]  # The parent may know its entries better than its terms.
-        closed, others = [], []
-        for term in normalise(self.parent):
-            if (part := term.submatrix(self.idx)) is None:
-                others.append(term)
-            else:
-                closed.append(part)
-        if closed and others:  # A diagonal among `closed` merges back in.
-            return [Submatrix(add_all(others), self.idx), *closed]
-        return closed or None
+        parent = self.parent
+        if isinstance(parent, Scaled):  # Cut first, so that the scalar meets no masked NaN.
+            return [Scaled(Submatrix(parent.operator, self.idx), parent.scalar)]
+        parts = parent.terms() or expand(parent)
+        if len(parts) > 1 or type(parts[0]) is not type(parent):
+            return [Submatrix(part, self.idx) for part in parts]  # `merged` joins them again.
+        own = parent.submatrix(self.idx)
+        return None if own is None else [own]
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         return Submatrix(self.parent.scaled(scalar), self.idx)
 
     def merged(self, other: Operator) -> Operator | None:
+        if isinstance(other, Submatrix) and other.idx is self.idx:
+            return Submatrix(Sum(self.parent, other.parent), self.idx)
         if not isinstance(other, Diagonal):
             return None
         size, values = self.parent.shape[0], other.values
@@ -118,25 +120,47 @@ def restrict(op: Operator, idx: Int[Array, " r"]) -> Operator:
     return simplify(part) if isinstance(part, Sum) and is_dense(part) else part
 
 
-def rescale(op: Operator, scales: Float[Array, " n"]) -> Operator | None:
-    """diag(scales) · op · diag(scales), if that keeps the structure of `op`."""
+def rescale(op: Operator, scales: Float[Array, " n"], densify: bool = False) -> Operator | None:
+    """diag(scales) · op · diag(scales), if that keeps the structure. A zero scale removes NaNs.
 
-    def block(op: Operator, scales: Array) -> Operator:
-        return rescale(op, scales) or Congruence(Diagonal(scales, len(scales)), op)
+    With `densify`, each part whose structure cannot be kept becomes dense, within the limit.
+    """
 
-    def term(op: Operator) -> Operator | None:
-        if isinstance(op, BlockDiag) and op.is_square_by_block:
-            return op.map_blocks(block, op.split(scales))
-        if isinstance(op, Block) and op.heights == op.widths:
-            pieces = [Diagonal(piece, len(piece)) for piece in op.split(scales)]
-            return op.map(
-                lambda i, j, b: block(b, pieces[i].values) if i == j else pieces[i] @ b @ pieces[j]
+    def by_blocks(op: BlockDiag | Block) -> Operator | None:
+        failed: list[Operator] = []
+
+        def block(op: Operator, scales: Array) -> Operator:
+            part = rescale(op, scales, densify)
+            failed.extend([] if part else [op])
+            return part or op
+
+        pieces = op.split(scales)
+        if isinstance(op, BlockDiag):
+            result = op.map_blocks(block, pieces)
+        else:
+            sides = [Diagonal(piece, len(piece)) for piece in pieces]
+            result = op.map(
+                lambda i, j, b: block(b, pieces[i]) if i == j else sides[i] @ b @ sides[j]
             )
-        return op.rescaled(scales)
+        return None if failed else result
 
-    parts = [term(part) for part in normalise(op)]
-    closed = [part for part in parts if part is not None]
-    return add_all(closed) if len(closed) == len(parts) else None
+    if isinstance(op, Scaled):
+        inner = rescale(op.operator, scales, densify)
+        return inner and inner.scaled(op.scalar)
+    if (isinstance(op, BlockDiag) and op.is_square_by_block) or (
+        isinstance(op, Block) and op.heights == op.widths
+    ):
+        return by_blocks(op)
+    if (own := op.rescaled(scales)) is not None:
+        return own
+    if parts := [rescale(term, scales, densify) for term in op.terms() or []]:
+        return add_all([part for part in parts if part]) if all(parts) else None
+    if not densify:
+        return None
+    check_dense(
+        op.shape[0], f"a {type(op).__name__} with a traced `mask`", "A NumPy mask keeps it. "
+    )
+    return Dense(op.as_matrix()).rescaled(scales)
 
 
 class Congruence(Alias):

@@ -6,6 +6,7 @@ import lineax as lx
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import diagonal_of, dot, sym, tdot
+from .arguments import unbatched
 from .base import DIAGONAL, SYMMETRIC, Operator, Tags
 
 
@@ -22,12 +23,8 @@ class Dense(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
-        if self.matrix.ndim != 2:
-            raise ValueError(
-                f"An operator holds a batch of matrices, of shape {self.matrix.shape}. "
-                "Use it under jax.vmap."
-            )
-        return self.matrix.shape[0], self.matrix.shape[1]
+        rows, columns = unbatched(self.matrix, 2)
+        return rows, columns
 
     @property
     def tags(self) -> Tags:

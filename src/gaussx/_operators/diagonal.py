@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import plus_diagonal
-from .arguments import ArrayLike, shaped
+from .arguments import ArrayLike, shaped, unbatched
 from .base import DIAGONAL, Operator, OperatorLike, Sum, Tags, as_square
 
 
@@ -17,6 +17,7 @@ class Diagonal(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
+        unbatched(self.values, int(self.values.shape[-1:] == (self.size,)))
         return self.size, self.size
 
     @property

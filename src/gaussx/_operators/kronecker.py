@@ -43,7 +43,9 @@ class Kronecker(Operator):
 
     def __init__(self, *factors: OperatorLike):
         if len(factors) < 2:
-            raise ValueError(f"Kronecker needs two or more factors, got {len(factors)}.")
+            raise ValueError(
+                f"Kronecker needs two or more factors, got {len(factors)}. Unpack a list with *."
+            )
         parts = [as_operator(factor, f"factors[{i}]") for i, factor in enumerate(factors)]
         self.factors = tuple(
             g for f in parts for g in (f.factors if isinstance(f, Kronecker) else [f])
@@ -70,7 +72,7 @@ class Kronecker(Operator):
         return Kronecker(*(factor.T for factor in self.factors))
 
     def as_matrix(self) -> Float[Array, "n m"]:
-        return reduce(jnp.kron, (factor.as_matrix() for factor in self.factors))
+        return reduce(jnp.kron, (factor.as_matrix() for factor in self.factors)).astype(self.dtype)
 
     def main_diagonal(self) -> Float[Array, " n"]:
         if not self.is_square_by_factor:
@@ -113,7 +115,7 @@ class Kronecker(Operator):
         if all(inverse is None for inverse in inverses):
             return None
         for i, factor in enumerate(self.factors):
-            if isinstance(factor, Diagonal):
+            if isinstance(factor, Diagonal) and factor.is_scalar:
                 inverses[i] = Diagonal(1 / factor.values, factor.size)
         known = [inverse for inverse in inverses if inverse is not None]
         return Kronecker(*known) if len(known) == len(inverses) else None

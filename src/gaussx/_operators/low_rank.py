@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import dot, tdot
 from .alias import Alias
-from .arguments import ArrayLike, shaped
+from .arguments import ArrayLike, shaped, unbatched
 from .base import PSD, SYMMETRIC, Operator, OperatorLike, Sum, Tags, as_operator
 from .dense import scale_rows
 
@@ -30,7 +30,7 @@ class Outer(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.U.shape[-2], self.right.shape[-2]
+        return unbatched(self.U, 2)[0], len(self.right)
 
     @property
     def tags(self) -> Tags:
@@ -146,6 +146,7 @@ class LowRankUpdate(Alias):
 
     @property
     def shape(self) -> tuple[int, int]:
+        unbatched(self.U, 2)
         return self.base.shape
 
     @property

@@ -12,11 +12,14 @@ def skew(op: Operator) -> Float[Array, ""]:
     """An estimate of ‖op − opᵀ‖ / ‖op‖."""
     if op.tags >= SYMMETRIC:
         return jnp.zeros((), op.dtype)
-    op, x = frozen(op), probe(op.shape[0], op.dtype)
-    forward, backward = op.matmul(x), op.transpose_matmul(x)
-    # The diagonal gives the scale when the probe falls near a null space.
-    scale = (abs(forward) + abs(backward)).max(initial=0) + abs(op.main_diagonal()).max(initial=0)
-    return jnp.where(scale == 0, 0, abs(forward - backward).max(initial=0) / scale)
+    op = frozen(op)
+    # On a unit diagonal, so that large entries do not hide the skew of small ones.
+    diagonal = abs(op.main_diagonal())[:, None]
+    diagonal += epsilon(diagonal) ** 0.5 * diagonal.max(initial=0)
+    scales = jnp.where(diagonal == 0, 1, diagonal) ** -0.5
+    x = scales * probe(op.shape[0], op.dtype)
+    forward, backward = scales * op.matmul(x), scales * op.transpose_matmul(x)
+    return abs(forward - backward).max(initial=0) / (1 + abs(forward + backward).max(initial=0))
 
 
 def negligible(skew_product: Float[Array, ""]) -> Bool[Array, ""]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._kernels.toeplitz import toeplitz_product
-from .arguments import ArrayLike, shaped
+from .arguments import ArrayLike, shaped, unbatched
 from .base import SYMMETRIC, Operator, Tags
 from .diagonal import Diagonal
 
@@ -30,7 +30,8 @@ class Toeplitz(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.column.shape[-1], self.column.shape[-1]
+        (size,) = unbatched(self.column, 1)
+        return size, size
 
     @property
     def tags(self) -> Tags:
