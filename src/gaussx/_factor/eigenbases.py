@@ -112,5 +112,7 @@ def spectral_rule(terms: Terms, definite: bool) -> Factorization | None:
         return None
     bases, values, offset = _diagonalise(frozen(grid), sizes)
     spectrum = spectrum_of(values)
-    ok = (jnp.isfinite(spectrum) & (spectrum > 0 if definite else spectrum != 0)).all()
-    return Spectral(ok, grid, values, bases, offset, not whitens, definite=definite)
+    logdet = jnp.log(spectrum if definite else abs(spectrum)).sum() + offset
+    return Spectral(
+        jnp.isfinite(logdet), grid, values, bases, logdet, not whitens, definite=definite
+    )

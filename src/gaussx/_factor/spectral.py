@@ -59,8 +59,7 @@ class Spectral(Diagonalised):
     grid: Grid
     values: Grid
     bases: tuple[Basis, ...]
-    offset: Float[Array, ""]
-    """log det K − Σ log λ, which is not zero if a basis whitens."""
+    logdet: Float[Array, ""]
     orthogonal: bool = eqx.field(static=True)
 
     @property
@@ -103,7 +102,7 @@ class Spectral(Diagonalised):
         return (self.transform(b, jnp.transpose) ** 2 / self.spectrum()[:, None]).sum(0)
 
     def _logdet(self) -> Float[Array, ""]:
-        return jnp.log(abs(self.spectrum())).sum() + self.offset
+        return self.logdet
 
     def _live_values(self, grid: Grid) -> Grid:
         """`values`, with the derivatives that they have in the fixed bases."""
@@ -127,7 +126,14 @@ class Spectral(Diagonalised):
 
     def _logdet_rule(self, moving: Any) -> Float[Array, ""]:
         def score(F: Spectral) -> Grid:
-            slopes = jax.grad(lambda values: jnp.log(abs(spectrum_of(values))).sum())(F.values)
+            inverse = 1 / F.spectrum()
+            slopes = tuple(
+                tuple(
+                    dot(F._unfold(inverse, i), _others(term, i)[:, None])[:, 0]
+                    for i in range(len(term))
+                )
+                for term in F.values
+            )
             return jax.vjp(F._live_values, F.grid)[1](slopes)[0]
 
         def second_order(grid: Grid, F: Spectral) -> Array:
