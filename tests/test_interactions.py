@@ -147,6 +147,8 @@ def test_observing_every_entry_of_a_singular_prior(prior):
             gx.Kronecker(diagonal([1, 2, 3, 4]), gx.BlockDiag(P, np.eye(3)))
             + diagonal(np.linspace(1, 2, 20))
         ),
+        lambda: gx.add_diagonal(-0.5 * gx.inv(-P), 1.0),
+        lambda: gx.add_diagonal(-0.5 * gx.inv(gx.Toeplitz(-AR)), 1.0),
         lambda: gx.add_diagonal(0.0 * gx.inv(gx.Toeplitz(AR)), 1.0),
         lambda: gx.add_diagonal(-0.1 * gx.inv(gx.Toeplitz(AR)), 1.0),
         lambda: gx.add_diagonal(gx.Kronecker(gx.inv(P), diagonal([1, 0])), 1.0),
@@ -174,6 +176,11 @@ def test_a_hessian_through_a_reused_factorisation():
         return jnp.linalg.slogdet(K)[1] + jnp.linalg.inv(K)[0, 0] + jnp.linalg.solve(K, Y)[1]
 
     assert_allclose(jax.hessian(reused)(0.7), jax.hessian(dense)(0.7), rtol=1e-10)
+
+
+def test_a_scale_with_no_derivative_gives_nan():
+    op = gx.LowRankUpdate(diageye(40), U)
+    assert np.isnan(jax.grad(lambda alpha: gx.trace(gx.messages.scale(alpha, op)))(0.0))
 
 
 def test_triangular_matrices():

@@ -12,7 +12,7 @@ from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, s
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen
 from .._operators.arguments import DENSE_LIMIT, check_dense
-from .._operators.base import Operator, Scaled, Sum, add_all
+from .._operators.base import PSD, Operator, Scaled, Sum, add_all
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import Outer
@@ -136,8 +136,13 @@ def _split(terms: Terms) -> tuple[Operator, Array, Terms] | None:
     """K, c and the terms of M, if the terms are cK⁻¹ + M."""
     for term in terms:
         inverse, c = (term.operator, term.scalar) if isinstance(term, Scaled) else (term, 1.0)
-        if (K := inverse.inverted()) is not None:
-            return K, jnp.asarray(c, term.dtype), [other for other in terms if other is not term]
+        if (K := inverse.inverted()) is None:
+            continue
+        c = jnp.asarray(c, term.dtype)
+        if len(terms) > 1 and not K.tags >= PSD:  # −½η₂⁻¹ is a covariance, with K and c negative.
+            sign = jnp.where(frozen(K).main_diagonal().sum() < 0, -1, 1).astype(c.dtype)
+            K, c = K.scaled(sign), sign * c
+        return K, c, [other for other in terms if other is not term]
     return None
 
 

@@ -72,9 +72,8 @@ class Submatrix(Operator):
 
     def terms(self) -> list[Operator] | None:
         if self.shape[0] <= min(TINY, self.parent.shape[0] // 2):
-            return [
-                Dense(self.as_matrix())
-            ]  # The parent may know its entries better than its terms.
+            # The parent may know its entries more accurately than its terms do.
+            return [Dense(self.as_matrix())]
         parent = self.parent
         if isinstance(parent, Scaled):  # Cut first, so that the scalar meets no masked NaN.
             return [Scaled(Submatrix(parent.operator, self.idx), parent.scalar)]

@@ -13,7 +13,6 @@ from jaxtyping import Array
 
 from .._factor.inverse import Inverse
 from .._gaussian.natural import GaussianExpFam
-from .._kernels.arrays import safe_sqrt
 from .._operators.arguments import ArrayLike, as_float, shaped
 from .._operators.base import PSD, SYMMETRIC, Product, Scaled, Sum, Symmetrised, as_operator
 from .._operators.block import Block
@@ -95,7 +94,7 @@ def _scale(alpha: Array, negative: bool, A: Any) -> Any:
         elif negative:
             changes[fields[-1]] = each(jnp.ones(A.U.shape[:-2] + A.U.shape[-1:], A.U.dtype))
         else:
-            changes["U"] = each(A.U, safe_sqrt(alpha))
+            changes["U"] = each(A.U, jnp.sqrt(alpha))
     return _replace(A, **changes)
 
 
