@@ -21,7 +21,7 @@ from .base import Factorization, Root, unwrapped
 from .dense import LU, Cholesky, name_terms
 from .eigenbases import has_bases
 from .inverse import Inverse, inverse_of
-from .roots import root, side_by_side
+from .roots import definite_sign, root, side_by_side
 from .square_roots import sqrt_of
 from .table import SMALL, Terms, factor
 
@@ -140,7 +140,7 @@ def _split(terms: Terms) -> tuple[Operator, Array, Terms] | None:
             continue
         c = jnp.asarray(c, term.dtype)
         if len(terms) > 1 and not K.tags >= PSD:  # −½η₂⁻¹ is a covariance, with K and c negative.
-            sign = jnp.where(frozen(K).main_diagonal().sum() < 0, -1, 1).astype(c.dtype)
+            sign = definite_sign(K).astype(c.dtype)
             K, c = K.scaled(sign), sign * c
         return K, c, [other for other in terms if other is not term]
     return None

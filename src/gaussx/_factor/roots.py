@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import dot, kron_apply, nan_unless, rarely, safe_sqrt, tdot, total
 from .._kernels.derivatives import frozen
@@ -107,12 +107,17 @@ def or_dense(F: Factorization, R: Root, singular: Array | None = None) -> Root:
     return Root(R.width, apply)
 
 
+def definite_sign(op: Operator) -> Int[Array, ""]:
+    """−1 if `op` could be negative definite, else 1."""
+    return jnp.where(frozen(op).main_diagonal().sum() < 0, -1, 1)
+
+
 def positive_factors(op: Kronecker) -> list[Operator]:
     """The factors with their signs moved into one, since (−A) ⊗ (−B) = A ⊗ B."""
     unsure = [i for i, factor in enumerate(op.factors) if not factor.tags >= PSD]
     factors = list(op.factors)
     for i in unsure[1:]:
-        sign = jnp.where(frozen(factors[i]).main_diagonal().sum() < 0, -1, 1).astype(op.dtype)
+        sign = definite_sign(factors[i]).astype(op.dtype)
         factors[i], factors[unsure[0]] = factors[i].scaled(sign), factors[unsure[0]].scaled(sign)
     return factors
 

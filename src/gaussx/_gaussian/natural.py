@@ -150,7 +150,7 @@ def _site(H: OperatorLike, y: ArrayLike, noise: OperatorLike) -> GaussianExpFam:
 
 @jax.jit
 def _to_normal(expfam: GaussianExpFam) -> MultivariateNormal:
-    # Only parameters go in, not the factorisation, so that the result can be trained.
+    # Only parameters go in, not the factorisation, whose leaves depend on each other.
     return MultivariateNormal.from_precision(_to_expectation(expfam)[0], _tidy(-2.0 * expfam.eta2))
 
 
