@@ -17,6 +17,7 @@ from ._operators.declared import psd
 from ._operators.diagonal import add_diagonal
 from ._operators.kronecker import Kronecker, KroneckerSum
 from ._operators.low_rank import LowRankUpdate
+from ._operators.sparse import Sparse
 from ._operators.toeplitz import Toeplitz
 from ._solver import StructuredSolver
 
@@ -31,6 +32,7 @@ __all__ = [
     "LowRankUpdate",
     "MultivariateNormal",
     "Operator",
+    "Sparse",
     "StructuredSolver",
     "Toeplitz",
     "add_diagonal",

@@ -121,6 +121,11 @@ class Factorization(Alias):
         return self.as_matrix()
 
     @property
+    def rank(self) -> int:
+        """The dimension of the space that a Gaussian with this covariance lives in."""
+        return self.shape[0]
+
+    @property
     def tags(self) -> Tags:
         return PSD if self.definite else frozenset()
 

@@ -7,9 +7,12 @@ from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import unit_columns
 from .._operators.arguments import DENSE_LIMIT, check_dense, split_indices
-from .._operators.congruence import Submatrix
+from .._operators.base import Sum
+from .._operators.congruence import Submatrix, rescale
+from .._operators.diagonal import Diagonal
 from .base import Factorization, verified
 from .dense import Cholesky, factor_matrix
+from .inverse import inverse_of
 from .table import SMALL, Terms, factor
 
 
@@ -53,6 +56,28 @@ class Marginal(Factorization):
         return self.node(text, self.parent.describe())
 
 
+class Masked(Factorization):
+    """K_oo, from K with the identity in the rows and columns left out. That keeps a pattern."""
+
+    parent: Factorization
+    kept: Int[Array, " r"]
+
+    def expanded(self) -> Submatrix:
+        return Submatrix(self.parent, self.kept)
+
+    def apply_inverse(self, b: Float[Array, "r k"]) -> Float[Array, "r k"]:
+        return self.parent.apply_inverse(self.expanded().embed(b))[self.kept]
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        return self.parent.log_abs_det()
+
+    def inverse(self) -> Submatrix:
+        return Submatrix(inverse_of(self.parent), self.kept)
+
+    def describe(self) -> list[str]:
+        return self.node("the rows kept of", self.parent.describe())
+
+
 def _inverse_entries(F: Factorization, idx: Int[Array, " m"]) -> Float[Array, "m m"]:
     """(K⁻¹)[idx][:, idx], solving for few enough columns at a time to bound the memory."""
     size = F.shape[0]
@@ -73,6 +98,10 @@ def marginal_rule(terms: Terms, definite: bool) -> Factorization | None:
             kept, size = op.shape[0], op.parent.shape[0]
         case _:
             return None
+    mask = op.embed(jnp.ones((kept, 1), op.dtype))[:, 0]
+    if kept > 8 * SMALL and definite and (masked := rescale(op.parent, mask)) is not None:
+        parent = factor(Sum(masked, Diagonal(1 - mask, size)), True)
+        return Masked(parent.ok, parent, op.idx)
     check_dense(min(kept, size - kept), f"keeping {kept:,} of {size:,} rows of this structure")
     # The dense route costs about as much then, and does not need all of K to be well conditioned.
     if size <= SMALL or kept <= min(4 * (size - kept), DENSE_LIMIT):

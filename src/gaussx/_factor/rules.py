@@ -9,11 +9,13 @@ from .dense import dense_rule, fallback_rule
 from .diagonal import diagonal_rule
 from .eigenbases import spectral_rule
 from .kronecker import kronecker_rule, product_rule, scaling_rule
+from .latent import latent_rule
 from .low_rank import low_rank_rule
 from .marginal import marginal_rule
 from .precision import dense_precision_rule, precision_rule
 from .schur import schur_rule
 from .semiseparable import semiseparable_rule
+from .sparse.factor import sparse_rule
 from .spectral_root import spectral_root_rule
 from .table import RULES, Terms, apply_user_rule, factor
 from .toeplitz import toeplitz_rule
@@ -58,11 +60,13 @@ RULES.extend(
         diagonal_rule,
         dense_precision_rule,
         low_rank_rule,
+        latent_rule,
         precision_rule,
         scaling_rule,
         unwrap_rule,
         block_diag_rule,
         kronecker_rule,
+        sparse_rule,
         spectral_rule,
         repeated_blocks_rule,
         chain_rule,

@@ -12,9 +12,12 @@ from .._operators.block_diag import BlockDiag
 from .._operators.chain import Chain
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
+from .._operators.entries import entries_at
 from .._operators.kronecker import Kronecker
 from .._operators.low_rank import Outer
 from .._operators.normalise import diagonal, normalise
+from .._operators.sparse import holds_sparse
+from .._operators.sparsify import as_sparse
 from .._operators.toeplitz import Toeplitz
 from .base import unwrapped
 from .inverse import Inverse
@@ -32,7 +35,7 @@ def _terms(op: Operator) -> list[Operator]:
 
 def _pair(a: Operator, b: Operator) -> Array:
     """Try each identity on the pair both ways round, the cheapest first."""
-    for identity in (_scaled, _diagonal, _low_rank, _dense, _alike, _inverse):
+    for identity in (_scaled, _diagonal, _low_rank, _dense, _alike, _sparse, _inverse):
         for first, second in ((a, b), (b, a)):
             if (result := identity(first, second)) is not None:
                 return result
@@ -59,6 +62,13 @@ def _low_rank(a: Operator, b: Operator) -> Array | None:
 
 def _dense(a: Operator, b: Operator) -> Array | None:
     return (a.as_matrix() * b.as_matrix().T).sum() if isinstance(a, Dense) else None
+
+
+def _sparse(a: Operator, b: Operator) -> Array | None:
+    if not holds_sparse(a) or (sparse := as_sparse(a)) is None:
+        return None
+    entries = entries_at(b, sparse.pattern.columns, sparse.pattern.rows)
+    return None if entries is None else (sparse.values * entries).sum()
 
 
 def _alike(a: Operator, b: Operator) -> Array | None:

@@ -11,6 +11,7 @@ from .._operators.base import PSD, Operator, as_operator, as_square
 from .._operators.declared import Declared, undeclared
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
+from .._operators.sparse import from_library
 
 
 def as_mean(loc: Any, name: str, size: int) -> Float[Array, " n"]:
@@ -21,6 +22,7 @@ def as_mean(loc: Any, name: str, size: int) -> Float[Array, " n"]:
 
 def as_noise(noise: Any, size: int) -> Operator:
     """A covariance, from a variance, a vector of variances or an operator."""
+    noise = from_library(noise) or noise
     if not isinstance(noise, lx.AbstractLinearOperator):
         noise = shaped(noise, "noise", (), (size,), (size, size))
         noise = Diagonal(noise, size) if noise.ndim < 2 else noise
@@ -29,6 +31,7 @@ def as_noise(noise: Any, size: int) -> Operator:
 
 def as_design(matrix: Any, name: str, size: int | None = None) -> Operator:
     """An operator that acts on vectors of that size, if given. A vector is one row."""
+    matrix = from_library(matrix) or matrix
     if not isinstance(matrix, lx.AbstractLinearOperator):
         matrix = jnp.atleast_2d(as_float(matrix, name))
     op = as_operator(matrix, name)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._factor.base import unwrapped
+from .._factor.constrained import holds_inverse
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse, inverse_of
 from .._factor.roots import whiten
@@ -19,7 +20,7 @@ from .._operators.congruence import Congruence, Selection, Submatrix, restrict
 from .._operators.declared import psd, undeclared
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import LowRankUpdate
-from .._operators.normalise import is_dense, normalise
+from .._operators.normalise import is_dense
 from .arguments import as_data, as_mean, standard_form
 from .posterior import Moments, observe, settled
 
@@ -63,8 +64,8 @@ def compiled_conditional(
     one = nan_unless(ok, jnp.ones((), loc.dtype))
 
     P = undeclared(K).inverted()
-    if P is not None and any(term.inverted() for term in normalise(unwrapped(P))):
-        P = None  # It holds the inverse of a prior, which must not be evaluated.
+    if P is not None and holds_inverse(P):
+        P = None
     if P is None and is_dense(unwrapped(K)):
         cross, prior = K.rows(seen), restrict(K, rest).as_matrix()
         F = Cholesky.of(cross[:, seen])

@@ -8,6 +8,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._factor.base import Factorization
+from .._factor.constrained import on_support
 from .._factor.table import factor
 from .._kernels.arrays import nan_unless
 from .._operators.arguments import ArrayLike, as_mask, numeric, promote, shaped
@@ -22,7 +23,7 @@ LOG_2PI = math.log(2 * math.pi)
 
 def log_density(F: Factorization, residuals: Float[Array, "n k"]) -> Float[Array, " k"]:
     """log N(r; 0, K) for each column r."""
-    terms = F.mahalanobis(residuals) + F.log_abs_det() + F.shape[0] * LOG_2PI
+    terms = F.mahalanobis(residuals) + F.log_abs_det() + F.rank * LOG_2PI
     # The select changes no value. It stops XLA from pulling all of this into a caller's sum
     # over a batch, where it runs several times slower on CPU.
     return jnp.where(F.ok, nan_unless(F.ok, -0.5 * terms), jnp.nan)
@@ -71,7 +72,7 @@ def _log_likelihood(
     K, loc, y = promote((K, as_mean(loc, "loc", size), shaped(y, "y", (size,))))
     residual = (y - loc)[:, None]
     if mask is None:
-        return log_density(factor(K, True), residual)[0]
+        return log_density(on_support(K), residual)[0]
 
     K, mask = K.symmetric_part(), jnp.asarray(as_mask(mask, "mask", size))
     filled = rescale(K, mask.astype(y.dtype), densify=observed is None)

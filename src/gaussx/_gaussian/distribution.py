@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._factor.base import unwrapped
+from .._factor.constrained import PrecisionForm, holds_inverse, on_support, precision_form
 from .._factor.inverse import Inverse
 from .._factor.roots import root
-from .._factor.table import factor
 from .._kernels.arrays import diagonal_of, nan_unless, nonnegative, plus_diagonal, sym, total
 from .._kernels.derivatives import frozen
 from .._operators.arguments import (
@@ -34,7 +34,13 @@ from .._operators.normalise import diagonal, is_dense
 from .arguments import as_data, as_design, as_mean, as_noise, standard_form
 from .conditioning import MANY, compiled_conditional
 from .density import LOG_2PI, log_density
-from .posterior import covariance_update, diagonal_update, precision_update, valid_noise
+from .posterior import (
+    covariance_update,
+    diagonal_update,
+    precision_constrain,
+    precision_update,
+    valid_noise,
+)
 
 
 class MultivariateNormal(eqx.Module):
@@ -126,7 +132,12 @@ class MultivariateNormal(eqx.Module):
         return _update(self.loc, self.cov_operator, H, y, noise)
 
     def constrain(self, A: OperatorLike, e: ArrayLike) -> "MultivariateNormal":
-        """The law given Ax = e, for independent rows of A. Its covariance is singular."""
+        """The law given Ax = e, for k independent rows of A. Its covariance is singular.
+
+        In precision form, the precision need only be positive definite where Ax = 0, which
+        makes an intrinsic prior exact. The result then has a density on the subspace Ax = e,
+        and `log_prob` projects its argument onto that. It adds 2k solves to a factorisation.
+        """
         return _constrain(self.loc, self.cov_operator, A, e)
 
 
@@ -144,7 +155,7 @@ def _log_prob(loc: Array, cov: Operator, x: ArrayLike) -> Array:
     if x.shape[-1:] != unbatched(loc, 1):
         raise ValueError(f"`x` must have shape (..., {cov.shape[0]}), got {x.shape}.")
     residuals = x.reshape(math.prod(x.shape[:-1]), len(loc)) - loc[None]
-    return log_density(factor(cov, True), residuals.T).reshape(x.shape[:-1])
+    return log_density(on_support(cov), residuals.T).reshape(x.shape[:-1])
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -156,8 +167,8 @@ def _sample(loc: Array, cov: Operator, key: PRNGKeyArray, shape: tuple[int, ...]
 
 @compiled
 def _entropy(cov: Operator) -> Array:
-    F = factor(as_square(cov, "cov_operator"), True)
-    return nan_unless(F.ok, 0.5 * (F.log_abs_det() + F.shape[0] * (1 + LOG_2PI)))
+    F = on_support(as_square(cov, "cov_operator"))
+    return nan_unless(F.ok, 0.5 * (F.log_abs_det() + F.rank * (1 + LOG_2PI)))
 
 
 @compiled
@@ -204,17 +215,20 @@ def _update(
     loc, K, H, R, y = _observation(loc, cov, H, as_data(y, "y", H.shape[0]), noise)
     if shared_tags(K, H, R) >= DIAGONAL:
         return MultivariateNormal(*diagonal_update(loc, K, H, R, y))
-    P = undeclared(K).inverted()
+    form = precision_form(K)
     many = H.tags >= DIAGONAL or (H.shape[0] > MANY and not is_dense(H))
-    if P is None and many and not is_dense(unwrapped(K)):
-        P = Inverse(psd(K))
-    if P is None:
+    if form is None and many and not is_dense(unwrapped(K)):
+        form = PrecisionForm(Inverse(psd(K)), None)
+    if form is None:
         return MultivariateNormal(*covariance_update(loc, K, H, R, y))
-    return MultivariateNormal(*precision_update(loc, P, H, R, y))
+    return MultivariateNormal(*precision_update(loc, form, H, R, y))
 
 
 @compiled
 def _constrain(loc: Array, cov: Operator, A: OperatorLike, e: ArrayLike) -> MultivariateNormal:
     A = as_design(A, "A", len(loc))
-    observation = _observation(loc, cov, A, as_mean(e, "e", A.shape[0]), 0.0)
-    return MultivariateNormal(*covariance_update(*observation))
+    loc, K, A, R, e = _observation(loc, cov, A, as_mean(e, "e", A.shape[0]), 0.0)
+    form = precision_form(K)
+    if form is None or holds_inverse(form.precision):
+        return MultivariateNormal(*covariance_update(loc, K, A, R, e))
+    return MultivariateNormal(*precision_constrain(loc, form, A, e))

@@ -5,14 +5,14 @@ from jaxtyping import Array, Float
 
 from .._factor.base import Factorization
 from .._factor.block_diag import Blockwise
+from .._factor.constrained import Subspace, on_support
 from .._factor.dense import Cholesky
 from .._factor.diagonal import Elementwise
 from .._factor.inverse import Inverse
 from .._factor.kronecker import Factorwise
 from .._factor.precision import Inverted
-from .._factor.table import factor
 from .._factor.traces import trace_of_product
-from .._kernels.arrays import dot, nan_unless, nonnegative, total
+from .._kernels.arrays import dot, nan_unless, nonnegative, probe, total
 from .._kernels.derivatives import implicit
 from .._operators.arguments import ArrayLike, promote
 from .._operators.base import OperatorLike, as_square
@@ -42,7 +42,7 @@ def _dense_mismatch(P: Cholesky, Q: Cholesky) -> Array:
 
 def mismatch(P: Factorization, Q: Factorization) -> Float[Array, ""]:
     """tr(Q⁻¹P) − n − log det(Q⁻¹P). Like structures give it as a sum of non-negative terms."""
-    size = P.shape[0]
+    size = P.rank
     match P, Q:
         case Cholesky(), Cholesky():
             return _dense_mismatch(P, Q)
@@ -61,7 +61,7 @@ def mismatch(P: Factorization, Q: Factorization) -> Float[Array, ""]:
             for part, log in zip(parts, logs, strict=True):
                 result, gap = result + gap * (part + log), gap + (1 + gap) * (part + log)
             return size * result
-    trace = trace_of_product(Inverse(Q), P)
+    trace = trace_of_product(Q.precision if isinstance(Q, Subspace) else Inverse(Q), P)
     logs = Q.log_abs_det(), P.log_abs_det()
     return nonnegative(trace - size + logs[0] - logs[1], size + abs(logs[0]))
 
@@ -88,6 +88,15 @@ def dist_kl_divergence(
     q_cov = as_square(q_cov, "q_cov", size)
     p_loc, q_loc = as_mean(p_loc, "p_loc", size), as_mean(q_loc, "q_loc", size)
     p_loc, p_cov, q_loc, q_cov = promote((p_loc, p_cov, q_loc, q_cov))
-    P, Q = factor(p_cov, True), factor(q_cov, True)
-    distance = Q.mahalanobis((p_loc - q_loc)[:, None])[0]
-    return nan_unless(P.ok & Q.ok, 0.5 * (mismatch(P, Q) + distance))
+    P, Q = on_support(p_cov), on_support(q_cov)
+    gap, ok = (p_loc - q_loc)[:, None], P.ok & Q.ok
+    if isinstance(P, Subspace) and isinstance(Q, Subspace) and P.rank == Q.rank:
+        means = jnp.stack([p_loc, q_loc])
+        ok &= Q.holds(P.project(probe(size, gap.dtype))) & Q.holds(gap, abs(means).max())
+    elif P.rank < size or Q.rank < size:
+        raise ValueError(
+            f"`p_cov` and `q_cov` must have the same constraints, but they leave {P.rank} and "
+            f"{Q.rank} dimensions. The divergence is infinite."
+        )
+    distance = Q.mahalanobis(gap)[0]
+    return nan_unless(ok, 0.5 * (mismatch(P, Q) + distance))

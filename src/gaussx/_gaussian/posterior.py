@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._factor.base import Root, unwrapped
+from .._factor.constrained import PrecisionForm
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
 from .._factor.precision import semidefinite
@@ -161,10 +162,25 @@ def diagonal_update(
 
 
 def precision_update(
-    mean: Float[Array, " n"], P: Operator, H: Operator, R: Operator, y: Float[Array, " m"]
+    mean: Float[Array, " n"], form: PrecisionForm, H: Operator, R: Operator, y: Float[Array, " m"]
 ) -> Moments:
-    """The update that adds HᵀR⁻¹H to the precision P, which may be singular."""
+    """The update that adds HᵀR⁻¹H to a precision, which may be singular."""
     weights = Inverse(psd(R))
-    P = standard_form(psd(simplify(Sum(P, Congruence(H.T, weights)))))
+    P = standard_form(psd(simplify(Sum(form.precision, Congruence(H.T, weights)))))
     pull = H.transpose_matmul(weights.matmul(y[:, None] - H.matmul(mean[:, None])))
-    return mean + Inverse(P).matmul(pull)[:, 0], Inverse(P)
+    cov = PrecisionForm(P, form.constraints).covariance()
+    return mean + cov.matmul(pull)[:, 0], cov
+
+
+def precision_constrain(
+    mean: Float[Array, " n"], form: PrecisionForm, A: Operator, e: Float[Array, " k"]
+) -> Moments:
+    """The law given Ax = e: the nearest point that satisfies it, then the best one."""
+    check_dense(A.shape[0], f"{A.shape[0]:,} constraints")
+    rows, gap = A.as_matrix(), e[:, None] - A.matmul(mean[:, None])
+    if form.constraints is not None:
+        rows = jnp.vstack([form.constraints, rows])
+        gap = jnp.pad(gap, ((len(form.constraints), 0), (0, 0)))
+    cov = PrecisionForm(form.precision, rows).covariance()
+    step = tdot(rows, Cholesky.of(dot(rows, rows.T)).apply_inverse(gap))
+    return mean + (step - cov.matmul(form.precision.matmul(step)))[:, 0], cov

@@ -28,6 +28,7 @@ from .contract import TAG_TESTS
 from .declared import Declared
 from .dense import Dense
 from .diagonal import Diagonal
+from .sparse import from_library
 
 
 class Foreign(Operator):
@@ -121,6 +122,8 @@ def _adapt(op: Any, name: str = "op") -> Operator:
             return _with_tags(Dense(as_float(op.as_matrix(), name)), op.tags.__contains__)
         case lx.AbstractLinearOperator():
             return _with_tags(Foreign(op), lambda tag: TAG_TESTS[tag](op))
+    if (sparse := from_library(op)) is not None:
+        return sparse
     if isinstance(op, eqx.Module):
         raise TypeError(
             f"`{name}` must be an operator or a matrix, got {type(op).__name__}. "

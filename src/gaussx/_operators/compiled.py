@@ -11,6 +11,7 @@ import numpy as np
 
 from .arguments import numeric
 from .base import Operator, as_operator
+from .sparse import from_library
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +23,7 @@ def traceable(x: Any, name: str) -> Any:
     if isinstance(x, lx.AbstractLinearOperator):
         plain = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(x))
         return x if plain else as_operator(x, name)
-    return numeric(x, name)
+    return from_library(x) or numeric(x, name)
 
 
 def compiled(fn: F) -> F:

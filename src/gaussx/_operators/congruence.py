@@ -5,15 +5,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import TINY, nonnegative
+from .._kernels.indexing import take
 from .alias import Alias
 from .arguments import check_dense
 from .base import PSD, SYMMETRIC, Operator, Product, Scaled, Sum, Symmetrised, Tags, add_all
 from .block import Block
 from .block_diag import BlockDiag
-from .dense import Dense
+from .dense import Dense, scale_rows
 from .diagonal import Diagonal
+from .entries import sandwich_diagonal
 from .low_rank import Outer
-from .normalise import diagonal, expand, is_dense, simplify
+from .normalise import diagonal, expand, is_dense, normalise, simplify
+from .sparse import Sparse
+from .sparsify import as_sparse
 
 
 class Selection(Operator):
@@ -196,7 +200,21 @@ class Congruence(Alias):
             return nonnegative(variance, scale)
         if isinstance(A, Diagonal):
             return A.values**2 * self.K.main_diagonal()
+        if isinstance(A, Sparse) and (variance := sandwich_diagonal(A, self.K)) is not None:
+            if not self.tags >= PSD:
+                return variance
+            scale = A.with_values(abs(A.values)) @ jnp.sqrt(abs(self.K.main_diagonal()))
+            return nonnegative(variance, scale**2)
         return diagonal(self.expanded())
+
+    def scaled(self, scalar: Float[Array, ""]) -> Operator:
+        return Congruence(self.A, self.K.scaled(scalar))
+
+    def rescaled(self, scales: Float[Array, " n"]) -> Operator | None:
+        if not isinstance(self.A, Sparse):
+            return None
+        values = scale_rows(take(scales, self.A.pattern.rows), self.A.values)
+        return Congruence(Sparse(self.A.pattern, values), self.K)
 
     def submatrix(self, idx: Int[Array, " r"]) -> Operator:
         A = simplify(self.A)
@@ -204,8 +222,15 @@ class Congruence(Alias):
             Congruence(Dense(A.as_matrix()[idx]), self.K) if is_dense(A) else Submatrix(self, idx)
         )
 
-    def terms(self) -> list[Operator]:
+    def terms(self) -> list[Operator] | None:
         match A := simplify(self.A):
+            case Sparse() if len(parts := normalise(self.K)) > 1:
+                return [Congruence(A, part) for part in parts]
+            case Sparse() if isinstance(K := simplify(self.K), Outer) and K.V is None:
+                return [Outer(A.matmul(K.U), K.core)]
+            case Sparse() if not is_dense(self.K):
+                K = as_sparse(self.K)  # If there is none, K may have a sparse inverse.
+                return K and [A.times(K).times(A.transpose()).symmetrised()]
             case Dense() if A.shape[0] > A.shape[1]:
                 K = simplify(self.K)
                 core = K.main_diagonal() if isinstance(K, Diagonal) else K.as_matrix()

@@ -13,6 +13,8 @@ from .dense import Dense
 from .diagonal import Diagonal
 from .kronecker import Kronecker
 from .low_rank import Outer
+from .sparse import holds_sparse
+from .sparsify import as_sparse
 
 
 def expand(op: Operator) -> list[Operator]:
@@ -119,4 +121,6 @@ def _multiply(a: Operator, b: Operator) -> Operator | None:
             return pair[0].map_blocks(Product, pair[1].blocks)
         case _, BlockDiag() if pair := b.aligned(a):
             return pair[1].map_blocks(Product, pair[0].blocks)
+    if holds_sparse((a, b)):
+        return as_sparse(Product(a, b))
     return None

@@ -24,6 +24,7 @@ from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.kronecker import Kronecker, KroneckerSum
 from .._operators.low_rank import LowRankUpdate, Outer
+from .._operators.sparse import Sparse
 from .._operators.toeplitz import Toeplitz
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _LINEAR_IN: dict[type, tuple[str, ...]] = {
     Dense: ("matrix",),
     Diagonal: ("values",),
+    Sparse: ("values",),
     Toeplitz: ("column",),
     Chain: ("diagonal", "lower", "upper"),
     BlockTriDiag: ("diagonal", "sub_diagonal"),

@@ -1,0 +1,221 @@
+"""Gaussians given by a precision, on the subspace where Ax = 0."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._kernels.arrays import (
+    dot,
+    epsilon,
+    nan_unless,
+    nonnegative,
+    plus_diagonal,
+    tdot,
+    unit_columns,
+)
+from .._kernels.derivatives import frozen
+from .._operators.alias import Alias
+from .._operators.base import PSD, Operator, Scaled, Sum, Tags
+from .._operators.block_diag import BlockDiag
+from .._operators.declared import psd, undeclared
+from .._operators.dense import Dense
+from .._operators.diagonal import Diagonal
+from .._operators.kronecker import Kronecker
+from .._operators.low_rank import Outer
+from .._operators.normalise import is_dense, normalise
+from .._operators.sparse import holds_sparse
+from .base import Factorization, Root, unwrapped
+from .dense import Cholesky
+from .inverse import Inverse
+from .roots import inverse_root, root, side_by_side
+from .table import factor
+
+
+class Constrained(Alias):
+    """N (NᵀPN)⁻¹ Nᵀ, where the columns of N span Ax = 0. P may be singular elsewhere.
+
+    Like `Inverse`, it holds only parameters, and factorises when it is applied.
+    """
+
+    precision: Operator
+    A: Float[Array, "k n"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.precision.shape
+
+    @property
+    def tags(self) -> Tags:
+        return PSD
+
+    def expanded(self) -> Operator:
+        return Subspace.of(self).expanded()
+
+    def transpose(self) -> Operator:
+        return self
+
+    def symmetric_part(self) -> Operator:
+        return self
+
+    def main_diagonal(self) -> Float[Array, " n"]:
+        return Subspace.of(self).main_diagonal()
+
+
+class Subspace(Factorization):
+    """A `Constrained` covariance as S − VVᵀ + WWᵀ. Its inverse and determinant are on the subspace.
+
+    S is the inverse of P with k of its diagonal entries raised, which is definite and as sparse
+    as P. Then V imposes the constraints, and W takes the raise out again, exactly.
+
+    No rule returns one: formulas for sums and blocks would go wrong with a pseudo-inverse.
+    """
+
+    precision: Operator
+    A: Float[Array, "k n"]
+    pinned: Factorization
+    normals: Cholesky
+    """Of ASAᵀ."""
+    V: Float[Array, "n k"]
+    W: Float[Array, "n k"]
+    pin_logdet: Float[Array, ""]
+
+    @classmethod
+    def of(cls, op: Constrained) -> "Subspace":
+        P, A = op.precision, op.A
+        count, size = A.shape
+        # The entries that the constraints determine best are those that P can leave free.
+        pins = lax.linalg.lu(frozen(A).T)[2][:count]
+        diagonal = frozen(P).main_diagonal()
+        typical = jnp.where(diagonal.any(), diagonal.mean(), 1)
+        raises = jnp.where(diagonal[pins] > 0, diagonal[pins], typical)
+        pinned = factor(Sum(P, Diagonal(jnp.zeros(size, A.dtype).at[pins].set(raises), size)), True)
+        E = unit_columns(size, pins, A.dtype) * jnp.sqrt(raises)[None]
+        SA, SE = jnp.split(pinned.apply_inverse(jnp.hstack([A.T, E])), 2, axis=1)
+        normals = Cholesky.of(dot(A, SA))
+        V = normals.substitute(SA.T).T
+        spread = SE - dot(V, tdot(V, E))
+        release = Cholesky.of(plus_diagonal(-tdot(E, spread), 1.0))
+        floor = 8 * epsilon(A)
+        ok = (
+            pinned.ok
+            & (normals.headroom() > floor)
+            & (frozen(release).factor.pivots() ** 2 > floor).all()
+        )
+        W = nan_unless(ok, release.substitute(spread.T).T)
+        return cls(ok, P, A, pinned, normals, V, W, release.log_abs_det())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.precision.shape
+
+    @property
+    def rank(self) -> int:
+        return self.shape[0] - len(self.A)
+
+    def expanded(self) -> Operator:
+        signs = jnp.repeat(jnp.array([-1, 1], self.A.dtype), len(self.A))
+        return Sum(Inverse(self.pinned), Outer(jnp.hstack([self.V, self.W]), signs))
+
+    def main_diagonal(self) -> Float[Array, " n"]:
+        free = self.pinned.inverse_diagonal()
+        return nonnegative(free + (self.W**2 - self.V**2).sum(1), free)
+
+    def project(self, x: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        """The nearest points of the subspace."""
+        return x - tdot(self.A, self._row_gram().apply_inverse(dot(self.A, x)))
+
+    def holds(self, x: Float[Array, "n c"], scale: Array | float = 1.0) -> Bool[Array, ""]:
+        """Whether the columns of `x`, computed from numbers of that scale, lie in the subspace."""
+        return abs(x - self.project(x)).max() <= epsilon(x) ** 0.5 * scale
+
+    def _row_gram(self) -> Cholesky:
+        return Cholesky.of(dot(self.A, self.A.T))
+
+    def apply_inverse(self, b: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        return self.project(self.precision.matmul(self.project(b)))
+
+    def log_abs_det(self) -> Float[Array, ""]:
+        rows = self._row_gram().log_abs_det() - self.normals.log_abs_det()
+        return rows - self.pinned.log_abs_det() - self.pin_logdet
+
+    def root(self) -> Root:
+        free = inverse_root(self.pinned)
+
+        def constrained(z: Array) -> Array:
+            x = free.apply(z)
+            return x - dot(self.V, self.normals.substitute(dot(self.A, x)))
+
+        return side_by_side(
+            [Root(free.width, constrained), Root(len(self.A), Dense(self.W).matmul)]
+        )
+
+
+@root.register
+def _(op: Constrained) -> Root:
+    return Subspace.of(op).root()
+
+
+class PrecisionForm(NamedTuple):
+    """A covariance by its precision, and by the constraints that it is subject to."""
+
+    precision: Operator
+    constraints: Float[Array, "k n"] | None
+
+    def covariance(self) -> Operator:
+        if self.constraints is None or not len(self.constraints):
+            return Inverse(psd(self.precision))
+        return Constrained(self.precision, self.constraints)
+
+
+def holds_inverse(precision: Operator) -> bool:
+    """Whether a precision has the inverse of a covariance as a term, which must not be evaluated."""
+    return any(term.inverted() for term in normalise(unwrapped(precision)))
+
+
+def precision_form(cov: Operator) -> PrecisionForm | None:
+    """The precision that `cov` was given by, if it was. Blocks and factors may have one each."""
+    match cov := undeclared(cov):
+        case Constrained():
+            return PrecisionForm(cov.precision, cov.A)
+        case Scaled() if form := precision_form(cov.operator):
+            return PrecisionForm(form.precision.scaled(1 / cov.scalar), form.constraints)
+        case BlockDiag(stack=None) if cov.is_square_by_block and (forms := _forms(cov.blocks)):
+            rows = [jnp.zeros((0, P.shape[0]), cov.dtype) if A is None else A for P, A in forms]
+            A = BlockDiag(*rows).as_matrix() if any(map(len, rows)) else None
+            return PrecisionForm(BlockDiag(*(form.precision for form in forms)), A)
+        case Kronecker() if cov.is_square_by_factor and (forms := _forms(cov.factors)):
+            precision = Kronecker(*(form.precision for form in forms))
+            if not (count := sum(form.constraints is not None for form in forms)):
+                return PrecisionForm(precision, None)
+            if count > 1:
+                return None
+            rows = [jnp.eye(P.shape[0], dtype=cov.dtype) if A is None else A for P, A in forms]
+            return PrecisionForm(precision, reduce(jnp.kron, rows))
+    precision = cov.inverted()
+    return precision and PrecisionForm(precision, None)
+
+
+def _forms(parts: tuple[Operator, ...]) -> list[PrecisionForm]:
+    """A form for every part, if that is needed to keep one of them sparse or constrained."""
+
+    def inverted(part: Operator) -> PrecisionForm:
+        inverse = Inverse(psd(part))
+        return PrecisionForm(Dense(inverse.as_matrix()) if is_dense(part) else inverse, None)
+
+    forms = [precision_form(part) for part in parts]
+    if not any(
+        form and (holds_sparse(form.precision) or form.constraints is not None) for form in forms
+    ):
+        return []
+    return [form or inverted(part) for form, part in zip(forms, parts, strict=True)]
+
+
+def on_support(cov: Operator) -> Factorization:
+    """The factorisation of a covariance, on the subspace that its constraints leave."""
+    form = precision_form(cov)
+    if form is None or form.constraints is None:
+        return factor(cov, True)
+    return Subspace.of(Constrained(form.precision, form.constraints))
