@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from . import results, units, workloads
+from . import latent, results, units, workloads
 from .harness import QUICK, Effort, Row, attempt, measure
 
 EFFORT = Effort(rounds=7, warm_s=0.25, timed_s=0.3)
@@ -20,6 +20,7 @@ ROWS = {  # name: (workload, its size, its size under --quick)
     "kl": (workloads.dense_kl, 2000, 100),
     "factorize": (workloads.reused_factor, 2000, 100),
     "series": (workloads.series_precision, 1_000_000, 200),
+    **latent.ROWS,
 }
 
 

@@ -24,7 +24,7 @@ def _operator_density(K, y):
     return -0.5 * (quadratic + logdet + len(y) * math.log(2 * math.pi))
 
 
-def _rbf(X, lengthscale, variance):
+def rbf(X, lengthscale, variance):
     distances = sum((x[:, None] - x[None]) ** 2 for x in X.T)
     return variance * jnp.exp(distances * (-0.5 / lengthscale**2))
 
@@ -42,11 +42,11 @@ def _gpytorch_kernel():
 
 def dense_gp(n: int) -> Workload:
     def ours(X, y, lengthscale, variance, noise):
-        K = gaussx.add_diagonal(_rbf(X, lengthscale, variance), noise)
+        K = gaussx.add_diagonal(rbf(X, lengthscale, variance), noise)
         return gaussx.log_marginal_likelihood(0.0, K, y)
 
     def autodiff(X, y, lengthscale, variance, noise):
-        K = _rbf(X, lengthscale, variance) + noise * jnp.eye(n)
+        K = rbf(X, lengthscale, variance) + noise * jnp.eye(n)
         return by_hand.log_density(by_hand.Dense(K), y)
 
     def exact_gpytorch(X, y, lengthscale, variance, noise):

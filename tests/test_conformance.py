@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gaussx as gx
 from gaussx.testing import check_operator
@@ -40,6 +41,12 @@ def chain(count=12, size=3):
     return gx.BlockTriDiag(blocks, 0.3 * normal(count - 1, size, size))
 
 
+def ring():
+    here, there = np.arange(N), np.roll(np.arange(N), 5)
+    values = np.r_[np.linspace(3, 4, N), normal(N) / 2, normal(N) / 2]
+    return gx.Sparse((np.r_[here, here, there], np.r_[here, there, here]), values)
+
+
 def arrow():
     border = 0.1 * normal(N - 3, 3)
     return gx.Block([[diagonal(N - 3), border], [border.T, spd(3)]])
@@ -72,6 +79,7 @@ OPERATORS = {
     ),
     "Schur blocks": arrow,
     "Toeplitz": lambda: gx.Toeplitz(0.6 ** np.arange(N)),
+    "sparse": lambda: gx.psd(ring()),
     "inverse": lambda: gx.inv(gx.psd(spd(N))),
     "general dense": lambda: general(N),
     "general low rank": lambda: gx.LowRankUpdate(
@@ -86,6 +94,7 @@ OPERATORS = {
     "saddle point": lambda: gx.Block(
         [[diagonal(N - 3), normal(N - 3, 3)], [normal(N - 3, 3).T, None]]
     ),
+    "general sparse": lambda: scipy.sparse.csr_array(np.triu(ring().as_matrix())),
     "product": lambda: gx.Kronecker(general(4), general(9)) @ diagonal(),
     "function": lambda: lx.FunctionLinearOperator(
         lambda x: 2 * x + jnp.roll(x, 1), jax.ShapeDtypeStruct((N,), float)
@@ -98,7 +107,8 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_conformance(name):
+def test_conformance(name, monkeypatch):
+    monkeypatch.setattr("gaussx._factor.sparse.factor.DENSE_UP_TO", 0)
     check_operator(OPERATORS[name]())
 
 

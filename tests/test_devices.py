@@ -17,6 +17,7 @@ COVARIANCES = [
     "block tridiagonal",
     "Schur blocks",
     "Toeplitz",
+    "sparse",
 ]
 
 
@@ -27,7 +28,8 @@ def loss(op, y):
 
 
 @pytest.mark.parametrize("name", COVARIANCES)
-def test_value_and_gradient_lower_for_gpu_and_tpu(name):
+def test_value_and_gradient_lower_for_gpu_and_tpu(name, monkeypatch):
+    monkeypatch.setattr("gaussx._factor.sparse.factor.DENSE_UP_TO", 0)
     args = jax.tree.map(lambda x: x.astype("float32"), (OPERATORS[name](), jnp.ones(N)))
     leaves, tree = jax.tree.flatten(args)
     program = jax.jit(jax.value_and_grad(lambda leaves: loss(*tree.unflatten(leaves))))

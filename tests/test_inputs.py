@@ -326,7 +326,7 @@ def test_a_traced_mask_that_would_need_a_large_dense_step_is_refused():
 
 
 def test_a_large_scipy_sparse_matrix_is_not_made_dense():
-    with pytest.raises(ValueError, match=r"`op`.*8,192"):
+    with pytest.raises(ValueError, match=r"8,192.*gaussx.psd"):
         gaussx.logdet(scipy.sparse.eye_array(100_000))
 
 

@@ -1,6 +1,8 @@
 """Structured Gaussian linear algebra in JAX: exact, differentiable and fast."""
 
-from . import messages
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ._factor.base import Factorization
 from ._factor.table import register_rule
 from ._gaussian.conditioning import conditional, conditional_variance, schur_complement
@@ -21,6 +23,10 @@ from ._operators.sparse import Sparse
 from ._operators.toeplitz import Toeplitz
 from ._solver import StructuredSolver
 
+if TYPE_CHECKING:
+    from . import gmrf, messages, observations, ssm
+    from ._laplace.approximation import Laplace, laplace
+
 __all__ = [
     "Block",
     "BlockDiag",
@@ -29,6 +35,7 @@ __all__ = [
     "GaussianExpFam",
     "Kronecker",
     "KroneckerSum",
+    "Laplace",
     "LowRankUpdate",
     "MultivariateNormal",
     "Operator",
@@ -44,17 +51,34 @@ __all__ = [
     "dist_kl_divergence",
     "explain",
     "factorize",
+    "gmrf",
     "inv",
     "kl_divergence",
+    "laplace",
     "log_marginal_likelihood",
     "logdet",
     "messages",
+    "observations",
     "psd",
     "register_rule",
     "schur_complement",
     "solve",
     "sqrt",
+    "ssm",
     "to_expectation",
     "to_natural",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What sits on top of the core is loaded on first use, which keeps the import quick."""
+    if name in ("Laplace", "laplace"):
+        return getattr(import_module("._laplace.approximation", __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from ._factor.base import Factorization
 from ._factor.inverse import invert
+from ._factor.sparse.factor import OneTriangleError
 from ._factor.square_roots import cholesky_of, sqrt_of
 from ._factor.table import factor
 from ._kernels.arrays import nan_unless, total
@@ -172,6 +173,8 @@ def explain(op: OperatorLike) -> str:
                 plans.append("\n".join(factor(reading, False).describe()))
             except TooLargeError as refusal:
                 plans.append(f"REFUSED. {refusal}")
+            except OneTriangleError as mistake:
+                plans.append(str(mistake))
 
     jax.eval_shape(plan, traceable(op, "op"))
     if plans[0] == plans[1]:

@@ -22,6 +22,7 @@ from ._linalg import cholesky, diag, diag_inv, explain, factorize, inv, logdet, 
 from ._operators.base import SYMMETRIC, Operator, OperatorLike, as_operator
 from ._operators.contract import TAG_TESTS
 from ._operators.diagonal import Diagonal, add_diagonal
+from ._operators.sparse import Sparse
 from ._solver import StructuredSolver
 
 __all__ = ["check_operator"]
@@ -126,16 +127,19 @@ def _pattern(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def _moved(op: Operator, t: Array) -> Operator:
     """A curve through `op` along which each of its parameters changes."""
 
-    def is_factorization(node: Any) -> bool:
-        return isinstance(node, Factorization)
+    def is_whole(node: Any) -> bool:
+        return isinstance(node, Factorization | Sparse)
 
     def move(leaf: Any) -> Any:
-        if is_factorization(leaf):  # Its leaves depend on each other.
+        if isinstance(leaf, Factorization):  # Its leaves depend on each other.
             return leaf
+        if isinstance(leaf, Sparse):
+            change = _pattern(leaf.shape, leaf.dtype)[leaf.pattern.rows, leaf.pattern.columns]
+            return leaf.with_values(leaf.values * (1 + t * change))
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
         return leaf * (1 + t * _pattern(leaf.shape, leaf.dtype)) if floating else leaf
 
-    return jax.tree.map(move, op, is_leaf=is_factorization)
+    return jax.tree.map(move, op, is_leaf=is_whole)
 
 
 def _derivatives(fn: Callable[[Array], dict[str, Array]], t: Array) -> dict[str, Array]:

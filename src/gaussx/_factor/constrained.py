@@ -30,6 +30,7 @@ from .._operators.sparse import holds_sparse
 from .base import Factorization, Root, unwrapped
 from .dense import Cholesky
 from .inverse import Inverse
+from .precision import Inverted
 from .roots import inverse_root, root, side_by_side
 from .table import factor
 
@@ -216,6 +217,9 @@ def _forms(parts: tuple[Operator, ...]) -> list[PrecisionForm]:
 def on_support(cov: Operator) -> Factorization:
     """The factorisation of a covariance, on the subspace that its constraints leave."""
     form = precision_form(cov)
-    if form is None or form.constraints is None:
+    if form is None:
         return factor(cov, True)
+    if form.constraints is None:
+        F = factor(form.precision, True)
+        return Inverted(F.ok, F)
     return Subspace.of(Constrained(form.precision, form.constraints))

@@ -20,7 +20,7 @@ from .._operators.congruence import Congruence, Selection, Submatrix, restrict
 from .._operators.declared import psd, undeclared
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import LowRankUpdate
-from .._operators.normalise import is_dense
+from .._operators.normalise import is_dense, normalise
 from .arguments import as_data, as_mean, standard_form
 from .posterior import Moments, observe, settled
 
@@ -63,6 +63,9 @@ def compiled_conditional(
     K, residual = K.symmetric_part(), nan_unless(ok, values - loc[seen])[:, None]
     one = nan_unless(ok, jnp.ones((), loc.dtype))
 
+    term, *others = normalise(unwrapped(K))
+    if not others and (own := term.conditioned(seen, rest, residual)) is not None:
+        return loc[rest] + own[0][:, 0], psd(own[1].scaled(one))
     P = undeclared(K).inverted()
     if P is not None and holds_inverse(P):
         P = None

@@ -40,6 +40,11 @@ def unbatched(leaf: Array, ndim: int) -> tuple[int, ...]:
     return leaf.shape
 
 
+def is_sparse_matrix(x: Any) -> bool:
+    """Whether `x` is a sparse matrix from SciPy or JAX. Importing either to ask is slow."""
+    return (hasattr(x, "tocsr") or hasattr(x, "n_sparse")) and x.ndim == 2
+
+
 def numeric(x: Any, name: str) -> Array | np.ndarray:
     """`x` as a JAX or NumPy array of real numbers or booleans, in its own dtype."""
     if x is None:

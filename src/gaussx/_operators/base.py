@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import sym, total, unit_columns
-from .arguments import ArrayLike, check_dense, float_type, shaped
+from .arguments import ArrayLike, check_dense, float_type, is_sparse_matrix, shaped
 
 Tags = frozenset[object]
 OperatorLike = lx.AbstractLinearOperator | ArrayLike
@@ -127,6 +127,12 @@ class Operator(lx.AbstractLinearOperator):
         """diag(scales) · self · diag(scales), if that keeps the structure."""
         return None
 
+    def conditioned(
+        self, seen: Int[Array, " m"], rest: Int[Array, " r"], values: Float[Array, "m 1"]
+    ) -> "tuple[Float[Array, 'r 1'], Operator] | None":
+        """The mean and covariance at `rest` given the values at `seen`, if it has its own way."""
+        return None
+
     def inverted(self) -> "Operator | None":
         """K, if this operator stands for K⁻¹. Rules use K then, and never invert it."""
         return None
@@ -187,7 +193,7 @@ class Operator(lx.AbstractLinearOperator):
     @overload
     def __matmul__(self, other: ArrayLike) -> Array: ...
     def __matmul__(self, other: OperatorLike) -> "Operator | Array":  # pyright: ignore[reportIncompatibleMethodOverride]
-        if isinstance(other, lx.AbstractLinearOperator):
+        if isinstance(other, lx.AbstractLinearOperator) or is_sparse_matrix(other):
             return Product(self, as_operator(other))
         x = shaped(other, "the right side of @", (self.shape[1],), (self.shape[1], "k"))
         return _product(self, x)

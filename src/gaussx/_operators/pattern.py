@@ -26,7 +26,10 @@ class Pattern:
         self.rows, self.columns = rows.astype(np.int32), columns.astype(np.int32)
         self.rows.flags.writeable = self.columns.flags.writeable = False
         self.shape = int(shape[0]), int(shape[1])
-        self._key = self.shape, *(hashlib.sha256(x).digest() for x in (self.rows, self.columns))
+        self._key = (
+            self.shape,
+            *(hashlib.sha256(x.data).digest() for x in (self.rows, self.columns)),
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and self._key == other._key

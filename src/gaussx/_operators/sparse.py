@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from .._kernels.indexing import add_at, collect, take
-from .arguments import ArrayLike, numeric, shaped, unbatched
+from .arguments import ArrayLike, is_sparse_matrix, numeric, shaped, unbatched
 from .base import SYMMETRIC, Operator, Symmetrised, Tags
 from .dense import scale_rows
 from .diagonal import Diagonal
@@ -145,10 +145,9 @@ class Sparse(Operator):
     def symmetrised(self) -> "SparseSymmetric":
         """(self + selfᵀ)/2, on the union of their patterns."""
         pattern, slots = self.pattern.transposed
-        mirrored = pattern == self.pattern and slots is not None
-        both = self.plus(
-            self.with_values(take(self.values, slots)) if mirrored else self.transpose()
-        )
+        if pattern == self.pattern and slots is not None:
+            return SparseSymmetric(self.pattern, 0.5 * (self.values + take(self.values, slots)))
+        both = self.plus(self.transpose())
         return SparseSymmetric(both.pattern, 0.5 * both.values)
 
     def symmetric_part(self) -> Operator:
@@ -163,6 +162,9 @@ class Sparse(Operator):
 
 class SparseSymmetric(Sparse):
     """A sparse matrix whose pattern and values are symmetric by construction."""
+
+    def __init__(self, pattern: Pattern | Layout, values: Float[Array, " entries"]):
+        super().__init__(pattern, values)
 
     @property
     def tags(self) -> Tags:
@@ -184,11 +186,11 @@ def sparse_diagonal(op: Diagonal) -> SparseSymmetric:
 
 def from_library(x: Any) -> Sparse | None:
     """`x` as a `Sparse`, if it is a sparse matrix from SciPy or JAX."""
-    if hasattr(x, "tocsr") and x.ndim == 2:
+    if not is_sparse_matrix(x):
+        return None
+    if hasattr(x, "tocsr"):
         return Sparse.from_scipy(x)
-    if hasattr(x, "n_sparse") and x.ndim == 2:
-        return Sparse.from_bcoo(x.to_bcoo() if hasattr(x, "indptr") else x)
-    return None
+    return Sparse.from_bcoo(x.to_bcoo() if hasattr(x, "indptr") else x)
 
 
 def holds_sparse(op: Any) -> bool:
@@ -220,7 +222,7 @@ def _stored(bcoo: Any) -> Indices:
 
 
 def _read(pattern: Any, shape: tuple[int, int] | None) -> Layout:
-    if hasattr(pattern, "shape") and not isinstance(pattern, np.ndarray | jax.Array):
+    if isinstance(pattern, Pattern) or is_sparse_matrix(pattern):
         if shape is not None and tuple(shape) != pattern.shape:
             raise ValueError(f"`shape` is {shape}, but `pattern` has shape {pattern.shape}.")
         shape = pattern.shape

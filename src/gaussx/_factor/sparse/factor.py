@@ -32,6 +32,10 @@ DENSE_UP_TO = 128
 """Up to this size a dense factorisation is as fast, and compiles much sooner."""
 
 
+class OneTriangleError(ValueError):
+    """A symmetric matrix was given by one of its triangles."""
+
+
 class Supernodal(Frozen):
     """K = LLᵀ, where L is triangular in a fill-reducing order."""
 
@@ -149,7 +153,7 @@ def _check_both_triangles(op: Sparse) -> None:
         (op.pattern.rows > op.pattern.columns).any(),
     )
     if above != below:
-        raise ValueError(
+        raise OneTriangleError(
             f"This sparse matrix must be symmetric, but only its {'upper' if above else 'lower'} "
             "triangle is stored. Give both: for a SciPy matrix T, that is "
             "T + T.T - scipy.sparse.diags_array(T.diagonal())."

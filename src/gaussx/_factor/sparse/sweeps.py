@@ -83,11 +83,10 @@ def _sweep(plan: Plan, visit: Callable[[_Step, T], T], state: T, down: bool = Fa
 
     def step(shape: Shape, rows: list[Array], i: Array, state: T) -> T:
         stride = shape.batch * shape.width * (shape.width + shape.height)
-        parts = (
-            lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False) for x in rows
-        )
+        fronts, bases, pointers = (take(x, i) for x in rows)
+        offset = shape.offset + i * stride
         return visit(
-            _Step(shape, shape.offset + i * stride, *parts, places, pairs[shape.height]), state
+            _Step(shape, offset, fronts, bases, pointers, places, pairs[shape.height]), state
         )
 
     def one_round(i: Array, state: T) -> T:

@@ -35,19 +35,18 @@ class Supernodes(NamedTuple):
 
 def _dissect(graph: sp.csr_array) -> Indices:
     """A fill-reducing order. Dense rows go last, since they would spoil every separator."""
-    dense = np.diff(graph.indptr) > 10 * graph.shape[0] ** 0.5
+    dense = np.diff(graph.indptr) > 10 * (len(graph.indptr) - 1) ** 0.5
     order = np.flatnonzero(~dense)
     if (rest := graph[order][:, order] if dense.any() else graph).nnz:
         # Trying more separators, and less even ones, saves a tenth of the work on meshes.
         options = pymetis.Options(nseps=3, ufactor=500)
-        adjacency = pymetis.CSRAdjacency(rest.indptr, rest.indices)
+        adjacency = pymetis.CSRAdjacency(rest.indptr.ravel(), rest.indices.ravel())
         order = order[pymetis.nested_dissection(adjacency, options=options)[0]]
     return np.r_[order, np.flatnonzero(dense)]
 
 
-def _elimination_tree(lower: sp.coo_array) -> tuple[Indices, Indices, Indices]:
+def _elimination_tree(lower: sp.coo_array, n: int) -> tuple[Indices, Indices, Indices]:
     """Each column's parent (n for a root), subtree size, and place in a postorder."""
-    n = lower.shape[0]
     parent, top, size = [n] * n, list(range(n)), [1] * n
     for i, j in zip(lower.row.tolist(), lower.col.tolist(), strict=True):
         while (above := top[j]) != i:
@@ -116,7 +115,7 @@ def find_supernodes(pattern: Pattern) -> Supernodes:
     """The supernodes of a symmetric pattern, in time about linear in its entries."""
     n, off = pattern.shape[0], pattern.rows != pattern.columns
     order = _dissect(sp.csr_array((off[off], (pattern.rows[off], pattern.columns[off])), (n, n)))
-    parent, size, place = _elimination_tree(_lower(pattern, order))
+    parent, size, place = _elimination_tree(_lower(pattern, order), n)
     post = np.argsort(place)
     order, parent, size = order[post], np.append(place, n)[parent[post]], size[post]
     heights = _column_heights(_lower(pattern, order), parent, size)

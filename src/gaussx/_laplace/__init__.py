@@ -1,0 +1,1 @@
+"""The Laplace approximation: `priors` gives Newton's equations, `newton` solves them."""

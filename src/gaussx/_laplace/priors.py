@@ -1,0 +1,142 @@
+"""A prior, in coordinates u from which both x − μ and K⁻¹(x − μ) follow by products alone."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._factor.base import unwrapped
+from .._factor.constrained import PrecisionForm, holds_inverse, on_support, precision_form
+from .._factor.inverse import Inverse
+from .._factor.precision import semidefinite
+from .._factor.table import factor
+from .._kernels.arrays import nan_unless, safe_sqrt
+from .._kernels.derivatives import frozen
+from .._operators.base import Operator, Product, Sum
+from .._operators.congruence import Congruence, rescale
+from .._operators.declared import psd
+from .._operators.dense import DenseSymmetric
+from .._operators.diagonal import Diagonal
+from .._operators.normalise import is_dense, simplify
+
+Vector = Float[Array, " n"]
+
+
+class System(NamedTuple):
+    """Newton's equations (K⁻¹ + W) δx = r, for a symmetric W."""
+
+    ok: Bool[Array, ""]
+    solve: Callable[[Vector], Vector]
+    """From r to δu."""
+    logdet: Callable[[], Float[Array, ""]]
+    """log det(I + KW), or NaN if K is no covariance."""
+
+
+class Prior(eqx.Module):
+    """N(loc, K)."""
+
+    loc: Vector
+
+    @abc.abstractmethod
+    def offset(self, u: Vector) -> Vector:
+        """x − μ."""
+
+    @abc.abstractmethod
+    def pull(self, u: Vector) -> Vector:
+        """K⁻¹(x − μ)."""
+
+    @abc.abstractmethod
+    def system(self, W: Operator, positive: bool) -> System:
+        """`positive` says that W is known to be positive semi-definite."""
+
+    @abc.abstractmethod
+    def posterior(self, W: Operator) -> Operator:
+        """(K⁻¹ + W)⁻¹, as an operator that computes nothing until it is used."""
+
+    @abc.abstractmethod
+    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
+        """Whether K⁻¹ + W is positive definite."""
+
+
+class ByPrecision(Prior):
+    """u = x − μ."""
+
+    form: PrecisionForm
+
+    def offset(self, u: Vector) -> Vector:
+        return u
+
+    def pull(self, u: Vector) -> Vector:
+        return self.form.precision @ u
+
+    def system(self, W: Operator, positive: bool) -> System:
+        F = on_support(self.posterior(W))
+
+        def logdet() -> Array:
+            prior = on_support(self.form.covariance())
+            return nan_unless(prior.ok, prior.log_abs_det() - F.log_abs_det())
+
+        return System(F.ok, lambda r: F.matmul(r[:, None])[:, 0], logdet)
+
+    def posterior(self, W: Operator) -> Operator:
+        precision = simplify(Sum(self.form.precision, W).symmetric_part())
+        return PrecisionForm(precision, self.form.constraints).covariance()
+
+    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
+        return system.ok
+
+
+class ByCovariance(Prior):
+    """u = K⁻¹(x − μ). K is never inverted, so it may be singular."""
+
+    K: Operator
+
+    def offset(self, u: Vector) -> Vector:
+        return self.K @ u
+
+    def pull(self, u: Vector) -> Vector:
+        return u
+
+    def system(self, W: Operator, positive: bool) -> System:
+        K, W = self.K, simplify(W)
+        identity = Diagonal(jnp.ones((), K.dtype), K.shape[0])
+        if positive and isinstance(W, Diagonal):
+            # I + SKS with S² = W. Below this floor, the root's second derivative overflows.
+            weights = W.main_diagonal()
+            S = safe_sqrt(jnp.where(weights < jnp.finfo(K.dtype).tiny ** 0.5, 0, weights))
+            F = factor(Sum(rescale(K, S) or Congruence(Diagonal(S, len(S)), K), identity), True)
+            strong = weights * K.main_diagonal() > 1
+
+            def solve(r: Vector) -> Vector:
+                # Each entry takes whichever of two equal formulas does not cancel for it.
+                weak = jnp.where(strong, 0, r)
+                right = (r - weak) / jnp.where(strong, S, 1) - S * (K @ weak)
+                return weak + S * F.apply_inverse(right[:, None])[:, 0]
+        else:
+            F = factor(Sum(Product(W, K), identity), False)
+
+            def solve(r: Vector) -> Vector:
+                return F.apply_inverse(r[:, None])[:, 0]
+
+        return System(F.ok, solve, lambda: nan_unless(semidefinite(K), F.log_abs_det()))
+
+    def posterior(self, W: Operator) -> Operator:
+        return Inverse(psd(simplify(Sum(Inverse(psd(self.K)), W.symmetric_part()))))
+
+    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
+        return system.ok & factor(Sum(Inverse(psd(frozen(self.K))), frozen(W)), True).ok
+
+
+def as_prior(loc: Vector, cov: Operator) -> Prior:
+    """The form in which the prior was given."""
+    cov = cov.symmetric_part()
+    form = precision_form(cov)
+    if form is not None and not holds_inverse(form.precision):
+        return ByPrecision(loc, form._replace(precision=unwrapped(form.precision)))
+    K = unwrapped(cov)
+    if is_dense(K) or (form is not None and is_dense(form.precision)):  # Evaluate it once.
+        return ByCovariance(loc, simplify(K) if is_dense(K) else DenseSymmetric(K.as_matrix()))
+    return ByCovariance(loc, K)
