@@ -8,13 +8,14 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from scipy.linalg import block_diag, null_space
 from scipy.sparse.linalg import splu
 from scipy.spatial import Delaunay
 
-from gaussx import gmrf
+from gaussx import Sparse, gmrf
 from gaussx.gmrf import _graph
 
 seeded = settings(derandomize=True, phases=[Phase.generate], deadline=None, max_examples=10)
@@ -205,6 +206,47 @@ def test_regression_on_values_and_slopes_in_float32_under_vmap():
     assert_allclose(values, [on_support(K, y) for K in covariances], rtol=1e-4)
 
 
+def test_matern_is_accurate_or_nan_as_rounding_takes_over():
+    ranges = np.float32([3, 10, 20, 40, 60, 80, 1000])
+    variances = jax.jit(jax.vmap(lambda r: gmrf.matern(MESH, range=r).variance))(ranges)
+    finite = np.isfinite(variances).all(1)
+    assert finite[:2].all() and np.isnan(variances[-1]).all()
+    expected = [matern_covariance(float(r), 1).diagonal() for r in ranges[finite]]
+    assert_allclose(variances[finite], expected, rtol=0.01)
+
+
+def test_intrinsic_posterior_and_samples_keep_the_constraints():
+    seen, y = np.array([0, 2, 3, 6, 6]), np.array([1.0, -2, 0.5, 3, 2])
+    A = sp.csr_array(np.eye(14)[seen])
+
+    @jax.jit
+    def run(phi):
+        posterior = gmrf.bym2(W, phi=phi, sd=2).update(A, y, 0.3)
+        return posterior.mean, posterior.sample(jax.random.key(0), 20_000)
+
+    mean, draws = map(np.asarray, run(0.7))
+    K = bym2_covariance(0.7, 2)
+    gain = K[:, seen] @ np.linalg.inv(K[np.ix_(seen, seen)] + 0.3 * np.eye(5))
+    assert_allclose(mean, gain @ y, atol=1e-10)
+    assert_allclose(np.cov(draws.T), K - gain @ K[seen], atol=0.1)
+    for nodes in COMPONENTS[:2]:
+        assert_allclose(draws[:, 7:][:, nodes].sum(1), 0, atol=1e-10)
+
+
+def test_second_derivatives_of_an_intrinsic_marginal_likelihood():
+    y = np.sin(np.arange(7))
+
+    def evidence(sd):
+        return gmrf.besag(GRAPH, sd=sd).predict(sp.eye_array(7), 0.5).log_prob(y)
+
+    # With K = sd²·U diag(λ) Uᵀ, the likelihood is a sum over independent directions.
+    eigenvalues, U = np.linalg.eigh(besag_covariance(1))
+    v, z = 1.5**2 * eigenvalues + 0.5, (y @ U) ** 2
+    first, second = (z / v - 1) / (2 * v), (1 - 2 * z / v) / (2 * v**2)
+    expected = (second * (2 * 1.5 * eigenvalues) ** 2 + first * 2 * eigenvalues).sum()
+    assert_allclose(jax.jit(jax.hessian(evidence))(1.5), expected, rtol=1e-9)
+
+
 def test_sparse_scaling_is_found_in_float64_inside_a_trace(monkeypatch):
     monkeypatch.setattr(_graph, "SMALL", 0)
     graph = gmrf.Graph(W)
@@ -242,6 +284,9 @@ def test_every_form_of_a_graph_is_the_same_graph():
     named = pd.DataFrame(W, index=list("abcdefg"), columns=list("abcdefg"))
     for graph in [UPPER, UPPER.T.tolil(), zeros, halves, W + np.eye(7), W.tolist(), named]:
         assert gmrf.Graph(graph) == GRAPH
+    assert (
+        gmrf.Graph(Sparse.from_scipy(UPPER)) == gmrf.Graph(BCOO.from_scipy_sparse(UPPER)) == GRAPH
+    )
     assert gmrf.Graph(EDGES, weights=pd.Series(WEIGHTS)) == GRAPH
     assert_array_equal(GRAPH.components, [0, 0, 1, 2, 0, 1, 0])
 
@@ -348,6 +393,11 @@ MISTAKES = {
     "`alpha` must be an integer of at least 2": lambda: gmrf.matern(MESH, range=1, alpha=2.5),
     "`order` must be 1 or 2": lambda: gmrf.random_walk(9, order=3),
     "`size` must be an integer of at least 3": lambda: gmrf.random_walk(2, order=2),
+    "beyond 100 steps in float32": lambda: gmrf.random_walk(101, order=2, sd=np.float32(1)),
+    "In float32, rounding would spoil": lambda: gmrf.matern(MESH, range=np.float32(100)),
+    "too thin for that, most of all at node 4": lambda: gmrf.matern(
+        Delaunay([*SQUARE, (1, 1e-5)]), range=2, alpha=4
+    ),
     "`size` sets a shape": lambda: jax.jit(gmrf.random_walk)(5),
     "`graph` is traced": lambda: jax.jit(gmrf.besag)(EDGES),
     "10,000 sum-to-zero constraints": lambda: gmrf.besag(sp.eye_array(10_000)),

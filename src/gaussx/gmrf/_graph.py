@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components
 
 from .._linalg import diag_inv, factorize, solve
-from .._operators.sparse import Sparse
+from .._operators.sparse import Sparse, from_library
 from ._host import Structure, concrete, count, node_numbers, remembered
 
 Edges = tuple[Int[np.ndarray, "m 2"], Float[np.ndarray, " m"], int]
@@ -111,6 +111,9 @@ def _inverse_diagonal_and_sums(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
 def _edges(graph: Any, size: int | None, weights: Any) -> Edges:
     """The directed edges, their weights and the number of nodes."""
     listed = size is not None or weights is not None
+    if not sp.issparse(graph) and isinstance(op := from_library(graph) or graph, Sparse):
+        coordinates = op.pattern.rows, op.pattern.columns
+        graph = sp.coo_array((concrete(op.values, "graph"), coordinates), shape=op.shape)
     if not sp.issparse(graph):
         table, graph = graph, concrete(graph, "graph")
         graph = graph.reshape(0, 2) if graph.shape == (0,) else graph

@@ -10,6 +10,9 @@ from .._operators.arguments import ArrayLike
 from ._host import count
 from ._precision import Terms, hyperparameters
 
+LONGEST_WALK = {"float32": (1000, 100), "float64": (10**7, 10**4)}
+"""For orders 1 and 2. Beyond these, the factorisation can succeed and be far from right."""
+
 
 def ar1(size: int, *, rho: ArrayLike, sd: ArrayLike = 1.0) -> MultivariateNormal:
     """The stationary AR(1) process, with Cov(xᵢ, xⱼ) = sd² · rho^|i−j|.
@@ -45,7 +48,8 @@ def random_walk(size: int, *, order: int = 1, sd: ArrayLike = 1.0) -> Multivaria
         order: 1 or 2.
         sd: The standard deviation of each difference.
 
-    Every method costs O(n). The condition number grows as n^(2·order).
+    Every method costs O(n). The condition number grows as n^(2·order), so n is limited to where
+    rounding costs about 1%: 10⁷ for order 1 and 10⁴ for order 2, or 1,000 and 100 in float32.
 
     Example:
         >>> from gaussx import gmrf
@@ -56,6 +60,12 @@ def random_walk(size: int, *, order: int = 1, sd: ArrayLike = 1.0) -> Multivaria
         raise ValueError(f"`order` must be 1 or 2, got {order}.")
     size = count(size, "size", order + 1)
     (sd,) = hyperparameters(sd=sd)
+    if size > (limit := LONGEST_WALK[sd.dtype.name][order - 1]):
+        raise ValueError(
+            f"`size` is {size:,}, but rounding spoils a random walk of order {order} beyond "
+            f"{limit:,} steps in {sd.dtype}. Use fewer knots and interpolate between them"
+            f"{', or use float64' if sd.dtype == np.float32 else ''}."
+        )
     D = sp.csr_array(sp.eye_array(size))
     for _ in range(order):
         D = D[1:] - D[:-1]
