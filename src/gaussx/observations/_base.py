@@ -89,7 +89,7 @@ class Likelihood(eqx.Module):
         It is a least-squares fit to a constant mean. That can miss when a design cannot come
         near a constant, and `loglik` is NaN there.
         """
-        if not (targets := promote(frozen(self.targets(n)))):
+        if not (targets := frozen(promote(self).targets(n))):
             return None
 
         def normal(x: Array) -> Array:

@@ -163,10 +163,11 @@ class BinomialObservations(eqx.Module):
     """
 
     successes: Array | np.ndarray
-    trials: Array | np.ndarray
+    trials: Array | np.ndarray | float
 
     def __init__(self, successes: ArrayLike, trials: ArrayLike):
-        self.successes, self.trials = numeric(successes, "successes"), numeric(trials, "trials")
+        self.successes = numeric(successes, "successes")
+        self.trials = trials if isinstance(trials, int | float) else numeric(trials, "trials")
 
 
 class Binomial(_Trials):

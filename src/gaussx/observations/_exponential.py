@@ -123,7 +123,7 @@ class FamilyLikelihood(Likelihood):
     def targets(self, n: int) -> list[Target]:
         if self.family.bounds() == (None, None):
             return []
-        family, y = promote(self)._cleaned()
+        family, y = self._cleaned()
         eta = family.link(family.level(y))
         # The domains end at 0, or at 1 around a level of ½, so |η| is the room for error.
         weights = self._observed(jnp.ones_like(y) / jnp.where(eta == 0, 1, abs(eta)), 0)

@@ -5,11 +5,11 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import nan_unless
+from .._kernels.indexing import collect, take
 from .._operators.arguments import numeric
 from .._operators.base import Operator
 from .._operators.congruence import Selection
@@ -44,30 +44,28 @@ class Indices(eqx.Module):
 
     def take(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
         """x[indices]; NaN if a traced index is out of range."""
-        return self._flag(x[self._positions(len(x))], len(x))
+        return self._flag(take(x, self._positions(len(x))), len(x))
 
     def spread(self, values: Float[Array, " m"], n: int) -> Float[Array, " n"]:
         """The transpose of `take`: repeats add."""
-        return self._flag(jnp.zeros(n, values.dtype).at[self._positions(n)].add(values), n)
+        return self._flag(collect(n, self._positions(n), values), n)
 
     def matrix(self, n: int, dtype: jnp.dtype) -> Operator:
         """`take`, as an m×n operator."""
         if self.traced is not None:
-            return Selection(self._positions(n), n) * self._flag(jnp.ones((), dtype), n)
-        coordinates = np.arange(self.count), self._checked(n)
+            return Selection(jnp.asarray(self._positions(n)), n) * self._flag(
+                jnp.ones((), dtype), n
+            )
+        coordinates = np.arange(self.count), self._positions(n)
         return Sparse(coordinates, jnp.ones(self.count, dtype), shape=(self.count, n))
 
-    def _checked(self, n: int) -> Int[np.ndarray, " m"]:
+    def _positions(self, n: int) -> Int[Array | np.ndarray, " m"]:
+        if self.traced is not None:
+            return self.traced % max(n, 1)
         idx = np.frombuffer(self.known, np.int64)
         if (outside := idx[(idx < -n) | (idx >= n)]).size:
             raise ValueError(f"`indices` holds {outside[0]}, which is out of range for size {n}.")
         return idx % max(n, 1)
-
-    def _positions(self, n: int) -> Int[Array, " m"]:
-        if self.traced is not None:
-            return self.traced % max(n, 1)
-        # XLA is slow to fold a large constant into a gather.
-        return lax.optimization_barrier(jnp.asarray(self._checked(n), jnp.int32))
 
     def _flag(self, values: Array, n: int) -> Array:
         if self.traced is None:
