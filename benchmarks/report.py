@@ -44,6 +44,8 @@ def _headline_cell(row: Row | None) -> str:
     if row is None or "error" in row:
         return "**failed**" if row else units.BLANK
     ours, *others = row["contenders"].items()
+    if not others:
+        return units.seconds(ours[1]["median_s"])
     name, fastest = min(others, key=lambda item: item[1]["median_s"])
     return f"{units.seconds(ours[1]['median_s'])}: {units.times(fastest['speedup'])} {name}"
 

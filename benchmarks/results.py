@@ -14,7 +14,8 @@ from .harness import Row
 FOLDER = Path("build/benchmarks")
 LIBRARIES = (
     *("gaussx", "jax", "jaxlib", "lineax", "numpy", "scipy"),
-    *("numpyro", "torch", "gpytorch", "linear_operator"),
+    *("numpyro", "torch", "gpytorch", "linear_operator", "sparsax", "scikit-learn"),
+    *("statsmodels", "dynamax", "celerite2", "tinygp"),
 )
 
 

@@ -17,6 +17,7 @@ from ._operators.block_diag import BlockDiag
 from ._operators.chain import BlockTriDiag
 from ._operators.declared import psd
 from ._operators.diagonal import add_diagonal
+from ._operators.kernel import KernelOperator
 from ._operators.kronecker import Kronecker, KroneckerSum
 from ._operators.low_rank import LowRankUpdate
 from ._operators.sparse import Sparse
@@ -33,6 +34,7 @@ __all__ = [
     "BlockTriDiag",
     "Factorization",
     "GaussianExpFam",
+    "KernelOperator",
     "Kronecker",
     "KroneckerSum",
     "Laplace",

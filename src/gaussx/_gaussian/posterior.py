@@ -1,5 +1,6 @@
 """The law of x after seeing y = Hx + ε, in covariance form and in precision form."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -8,7 +9,7 @@ from .._factor.constrained import PrecisionForm
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
 from .._factor.precision import semidefinite
-from .._factor.roots import root, side_by_side
+from .._factor.roots import root, side_by_side, whiten
 from .._factor.table import factor
 from .._kernels.arrays import (
     diagonal_of,
@@ -17,6 +18,7 @@ from .._kernels.arrays import (
     mend_cancellation,
     nan_unless,
     nonnegative,
+    rarely,
     sym,
     tdot,
 )
@@ -116,6 +118,34 @@ def valid_noise(R: Operator) -> Bool[Array, ""]:
     return (R.main_diagonal() >= 0).all() & (R.tags >= DIAGONAL or semidefinite(R))
 
 
+def _dense_update(
+    mean: Float[Array, " n"], K: Operator, H: Operator, R: Operator, residual: Float[Array, "m 1"]
+) -> Moments:
+    count, size = H.shape
+    thin = 32 * count <= size  # Passes over the n² entries then take most of the time.
+    cross = K.matmul(H.T.as_matrix()).T if thin else H.matmul(K.as_matrix())
+    spread = Dense(H.matmul(cross.T)) if thin else Congruence(H, Dense(K.as_matrix()))
+    F = factor(Sum(spread, R), True)
+    ok, weights = F.ok & valid_noise(R), F.apply_inverse(cross)
+
+    def joseph() -> Operator:
+        plain = K.as_matrix() - dot(weights.T, cross)
+        cov = sym(plain - dot((H.matmul(plain.T) - R.matmul(weights)).T, weights))
+        return settled(cov, K.main_diagonal(), ok)
+
+    def difference() -> Operator:
+        W = whiten(F, cross)
+        sound = (K.main_diagonal() >= (W**2).sum(0)).all()
+        return psd(Dense(nan_unless(ok & sound, K.as_matrix() - dot(W.T, W))))
+
+    mean = nan_unless(ok, mean + tdot(weights, residual)[:, 0])
+    if not (thin and R.tags >= DIAGONAL):
+        return mean, joseph()
+    # No variance falls by more than this factor, so it bounds what the plain difference loses.
+    shrinkage = (F.main_diagonal() / R.main_diagonal()).sum()
+    return mean, rarely(~(shrinkage < epsilon(mean) ** -0.25), jax.checkpoint(joseph), difference)
+
+
 def covariance_update(
     mean: Float[Array, " n"], K: Operator, H: Operator, R: Operator, y: Float[Array, " m"]
 ) -> Moments:
@@ -123,14 +153,7 @@ def covariance_update(
     count, size = H.shape
     residual = y[:, None] - H.matmul(mean[:, None])
     if is_dense(unwrapped(K)) or (count >= size and is_dense(H)):
-        prior = K.as_matrix()
-        cross = H.matmul(prior)
-        F = factor(Sum(Congruence(H, Dense(prior)), R), True)
-        ok, weights = F.ok & valid_noise(R), F.apply_inverse(cross)
-        plain = prior - dot(weights.T, cross)
-        joseph = plain - dot((H.matmul(plain.T) - R.matmul(weights)).T, weights)
-        mean = mean + tdot(weights, residual)[:, 0]
-        return nan_unless(ok, mean), settled(sym(joseph), diagonal_of(prior), ok)
+        return _dense_update(mean, K, H, R, residual)
     check_dense(count, f"{count:,} observations of this structure")
     cross = K.matmul(H.T.as_matrix())
     return observe(mean, K, H, R, cross.T, H.matmul(cross) + R.as_matrix(), residual)

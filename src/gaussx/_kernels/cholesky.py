@@ -6,7 +6,7 @@ These routines give values only. `_factor.dense` adds the derivatives.
 import abc
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -123,6 +123,8 @@ def _traced_once(method: Method) -> Method:
 
 Entries = dict[tuple[int, int], Array]
 _FUSED = 4
+_WIDE = 512
+"""From this many columns, a library call beats a fusion that redoes its inputs for every row."""
 
 
 def _triangle(n: int) -> list[tuple[int, int]]:
@@ -202,19 +204,25 @@ class _Unrolled(CholeskyFactor):
             x[i] = _less(rows[i], [(L[max(i, k), min(i, k)], x[k]) for k in x]) * L[i, i]
         return [x[i] for i in range(n)]
 
+    def _apply(self, b: Float[Array, "n k"], *transposes: bool) -> Float[Array, "n k"]:
+        if b.shape[1] >= _WIDE:
+            solve = partial(lax.linalg.triangular_solve, self.lower(), lower=True)
+            return reduce(
+                lambda x, transpose: solve(x, transpose_a=not transpose), transposes, b.T
+            ).T
+        return _assemble(reduce(self._substitute, transposes, _right_side(b))).reshape(b.shape)
+
     @_traced_once
     def forward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(_right_side(b), False)).reshape(b.shape)
+        return self._apply(b, False)
 
     @_traced_once
     def backward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(_right_side(b), True)).reshape(b.shape)
+        return self._apply(b, True)
 
     @_traced_once
     def solve(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _assemble(self._substitute(self._substitute(_right_side(b), False), True)).reshape(
-            b.shape
-        )
+        return self._apply(b, False, True)
 
     @_traced_once
     def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:

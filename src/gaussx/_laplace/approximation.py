@@ -68,8 +68,8 @@ def laplace(
             links' domains if μ is not.
         max_steps: The most Newton steps to take.
 
-    Each step costs one factorisation, and five to ten steps are usual. A Gaussian likelihood
-    takes one, and is exact. The gradient costs about three more.
+    Steps share a factorisation while they converge quickly, and about five factorisations are
+    usual. A Gaussian likelihood takes one, and is exact. The gradient costs about three more.
 
     Example:
         >>> from gaussx.observations import ExponentialFamily, Poisson
@@ -117,7 +117,7 @@ def _laplace(
         u, x, converged = find_mode(prior, lik, start.astype(prior.loc.dtype), max_steps)
         W = -lik.loghessian(x)
         system = prior.system(W, lik.concave)
-        converged &= system.ok if lik.concave else prior.is_peak(W, system)
+        converged &= system.ok & (lik.concave or prior.is_definite(-lik.true_hessian(x)))
     value = lik.loglik(x) - 0.5 * ((prior.offset(u) * prior.pull(u)).sum() + system.logdet())
     posterior = MultivariateNormal(x, prior.posterior(W))
     return Laplace(posterior, nan_unless(converged, value), converged, lik)

@@ -18,7 +18,7 @@ from .._kernels.derivatives import frozen
 from .._operators.base import Operator, Product, Sum
 from .._operators.congruence import Congruence, rescale
 from .._operators.declared import psd
-from .._operators.dense import DenseSymmetric
+from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.normalise import is_dense, simplify
 
@@ -56,9 +56,9 @@ class Prior(eqx.Module):
     def posterior(self, W: Operator) -> Operator:
         """(K⁻¹ + W)⁻¹, as an operator that computes nothing until it is used."""
 
-    @abc.abstractmethod
-    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
+    def is_definite(self, W: Operator) -> Bool[Array, ""]:
         """Whether K⁻¹ + W is positive definite."""
+        return on_support(frozen(self.posterior(W))).ok
 
 
 class ByPrecision(Prior):
@@ -84,9 +84,6 @@ class ByPrecision(Prior):
     def posterior(self, W: Operator) -> Operator:
         precision = simplify(Sum(self.form.precision, W).symmetric_part())
         return PrecisionForm(precision, self.form.constraints).covariance()
-
-    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
-        return system.ok
 
 
 class ByCovariance(Prior):
@@ -126,9 +123,6 @@ class ByCovariance(Prior):
     def posterior(self, W: Operator) -> Operator:
         return Inverse(psd(simplify(Sum(Inverse(psd(self.K)), W.symmetric_part()))))
 
-    def is_peak(self, W: Operator, system: System) -> Bool[Array, ""]:
-        return system.ok & factor(Sum(Inverse(psd(frozen(self.K))), frozen(W)), True).ok
-
 
 def as_prior(loc: Vector, cov: Operator) -> Prior:
     """The form in which the prior was given."""
@@ -137,6 +131,5 @@ def as_prior(loc: Vector, cov: Operator) -> Prior:
     if form is not None and not holds_inverse(form.precision):
         return ByPrecision(loc, form._replace(precision=unwrapped(form.precision)))
     K = unwrapped(cov)
-    if is_dense(K) or (form is not None and is_dense(form.precision)):  # Evaluate it once.
-        return ByCovariance(loc, simplify(K) if is_dense(K) else DenseSymmetric(K.as_matrix()))
-    return ByCovariance(loc, K)
+    dense = is_dense(K) or (form is not None and is_dense(form.precision))
+    return ByCovariance(loc, Dense(K.as_matrix()) if dense else K)  # Evaluated once.

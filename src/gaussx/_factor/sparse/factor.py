@@ -45,7 +45,6 @@ class Supernodal(Frozen):
 
     @classmethod
     def of(cls, op: Sparse) -> "Supernodal":
-        op = op.plus(_zeros(op, *[np.arange(op.shape[0])] * 2))
         plan = analyse(op.pattern, jax.default_backend() == "cpu")
         stored = sweeps.factorise(plan, frozen(op.values))
         return cls(jnp.isfinite(jnp.log(take(stored, plan.pivots)).sum()), op, stored, plan)

@@ -109,9 +109,13 @@ def factorise(plan: Plan, values: Float[Array, " entries"]) -> Storage:
         panels, eye = step.read(storage), jnp.eye(k, k + r, dtype=values.dtype)[None]
         padding = step.fronts[:, :k, None] == plan.pattern.shape[0]
         A = jnp.where(jnp.tri(k, dtype=bool)[None], panels[..., :k].mT, panels[..., :k])
-        C = lax.linalg.cholesky(jnp.where(padding, eye[..., :k], A).mT, symmetrize_input=False)
+        A = jnp.where(padding, eye[..., :k], A)
         right = jnp.where(jnp.arange(k + r)[None, None] < k, eye, panels)
-        X = lax.linalg.triangular_solve(C, right, left_side=True, lower=True).mT
+        if k == 1:
+            X = (lax.rsqrt(A) * right).mT
+        else:
+            C = lax.linalg.cholesky(A.mT, symmetrize_input=False)
+            X = lax.linalg.triangular_solve(C, right, left_side=True, lower=True).mT
         Y = -_einsum("bik,bjk->bij", X, X[:, k:])
         storage = step.write(storage, jnp.concatenate([X[:, :k], Y[:, :k]], 2))
         j, i = step.pairs

@@ -1,6 +1,6 @@
 """The order of elimination, and the tree of dense blocks (supernodes) that it gives."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymetis
@@ -12,13 +12,20 @@ from ..._operators.pattern import Indices, Pattern, ranges
 Sizes = Int[np.ndarray, "..."] | int
 
 
-def cost(width: Sizes, height: Sizes) -> Float[np.ndarray, "..."] | float:
-    """About the nanoseconds to eliminate `width` columns that reach `height` later rows.
+_SHORT = 8
+"""Columns at the bottom of the tree that reach no more rows than this stay single. They need
+no library call, which at that size costs more than the arithmetic."""
 
-    The terms are library calls, moving the panel, scattering its update, and arithmetic.
-    """
+
+def _blocked_cost(width: Any, height: Any) -> Any:
+    """The terms are library calls, moving the panel, scattering its update, and arithmetic."""
     front = width + height
-    return 500 + 160 * width + 4 * width * front + 2 * height**2 + 0.045 * width * front * front
+    return 500 + 160 * width + 4 * width * front + 1.4 * height**2 + 0.045 * width * front**2
+
+
+def cost(width: Sizes, height: Sizes) -> Float[np.ndarray, "..."]:
+    """About the nanoseconds to eliminate `width` columns that reach `height` later rows."""
+    return np.where(width == 1, 20 + 4 * height + 1.4 * height**2, _blocked_cost(width, height))
 
 
 class Supernodes(NamedTuple):
@@ -62,6 +69,12 @@ def _elimination_tree(lower: sp.coo_array, n: int) -> tuple[Indices, Indices, In
     return np.array(parent), np.array(size), np.array(place)
 
 
+def _subtree_sums(x: Indices, size: Indices) -> Indices:
+    """In postorder, a subtree is the run of that size which ends at its root."""
+    totals = np.r_[0, np.cumsum(x)]
+    return totals[1:] - totals[np.arange(1, len(x) + 1) - size]
+
+
 def _column_heights(lower: sp.coo_array, parent: Indices, size: Indices) -> Indices:
     """The entries below the diagonal in each column of the factor, without finding them.
 
@@ -78,14 +91,13 @@ def _column_heights(lower: sp.coo_array, parent: Indices, size: Indices) -> Indi
     for jump in reversed(jumps):
         below = np.where((higher := jump[below]) < following, higher, below)
     marks = np.bincount(columns, minlength=n) - np.bincount(parent[below], minlength=n)
-    totals = np.r_[0, np.cumsum(marks)]
-    return totals[1:] - totals[np.arange(1, n + 1) - size]
+    return _subtree_sums(marks, size)
 
 
-def _merge(parent: Indices, heights: Indices) -> Indices:
+def _merge(parent: Indices, size: Indices, heights: Indices) -> Indices:
     """The last column of each column's supernode. Zeros are stored wherever that saves time."""
     n = len(parent)
-    children = np.flatnonzero(parent < n)
+    children = np.flatnonzero((parent < n) & (_subtree_sums(heights > _SHORT, size) > 0))
     zeros = heights[parent[children]] + 1 - heights[children]
     up, height, top, width = parent.tolist(), heights.tolist(), list(range(n)), [1] * n
     # Chains that add no zeros come first, so that a wide parent is known to be wide.
@@ -95,7 +107,8 @@ def _merge(parent: Indices, heights: Indices) -> Indices:
         while top[p] != p:
             top[p], p = top[top[p]], top[p]
         joined = width[j] + width[p]
-        if cost(joined, height[p]) < cost(width[j], height[j]) + cost(width[p], height[p]):
+        apart = _blocked_cost(width[j], height[j]) + _blocked_cost(width[p], height[p])
+        if _blocked_cost(joined, height[p]) < apart:
             top[j], width[p] = p, joined
     last = np.array(top)
     while (last[last] != last).any():
@@ -120,7 +133,7 @@ def find_supernodes(pattern: Pattern) -> Supernodes:
     order, parent, size = order[post], np.append(place, n)[parent[post]], size[post]
     heights = _column_heights(_lower(pattern, order), parent, size)
     tops, owner, widths = np.unique(
-        _merge(parent, heights), return_inverse=True, return_counts=True
+        _merge(parent, size, heights), return_inverse=True, return_counts=True
     )
     parents = np.append(owner, len(tops))[parent[tops]]
     return Supernodes(order[np.argsort(owner, kind="stable")], widths, heights[tops], parents)
