@@ -105,6 +105,7 @@ PRIORS = {
     "singular dense": lambda: MVN(0, rbf(1.0)),
     "low rank": lambda: MVN(0, gx.LowRankUpdate(lx.DiagonalLinearOperator(jnp.full(N, 0.1)), X)),
     "Kronecker": lambda: MVN(0, gx.Kronecker(rbf(1.0, T[:5]), rbf(0.2, T[:8]))),
+    "chain": lambda: MVN(0, gx.BlockTriDiag(np.full((N, 1, 1), 2.0), np.ones((N - 1, 1, 1)))),
     "sparse precision": lambda: MVN.from_precision(0, walk(0.1)),
     "intrinsic": lambda: MVN.from_precision(0, walk(0.0)).constrain(np.ones(N), 0),
     "constrained covariance": lambda: MVN(0, gx.Toeplitz(0.8 ** np.arange(N))).constrain(
@@ -136,6 +137,37 @@ def test_each_kind_of_prior(name, monkeypatch):
     )
     for got, want in zip(results, expected, strict=True):
         assert_allclose(got, want, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["mixed effects", "a few entries of a Toeplitz prior"])
+def test_designs_keep_the_structure(name):
+    family, picked = ExponentialFamily(obs.Poisson), np.arange(N) % 7 * 3
+
+    def fit(n):
+        A = sp.csr_array((np.ones(N), (np.arange(N), picked)), (N, n))
+        if name == "mixed effects":
+            K, A = gx.BlockDiag(gx.messages.diageye(n), 9 * np.eye(3)), sp.hstack([A, X])
+            model = LinearlyTransformedObservationModel(family, A)
+        else:
+            K, model = (
+                gx.Toeplitz(0.9 ** np.arange(n)),
+                ExponentialFamily(obs.Poisson, indices=picked),
+            )
+        result = gx.laplace(MVN(0, K), model(COUNTS))
+        return (
+            K,
+            jnp.asarray(A.toarray()),
+            result.posterior.variance,
+            result.log_marginal_likelihood,
+        )
+
+    jax.eval_shape(lambda: fit(9000))  # Past the limit for a dense step.
+    K, A, *results = jax.jit(lambda: fit(90))()
+    expected = reference(
+        K.as_matrix(), lambda x: jax.scipy.stats.poisson.logpmf(COUNTS, jnp.exp(A @ x)).sum()
+    )
+    for got, want in zip(results, expected[1:], strict=True):
+        assert_allclose(got, want, rtol=1e-8)
 
 
 def test_a_gaussian_likelihood_is_exact_in_one_step():

@@ -5,6 +5,7 @@ behaved, so these rules use K only in products and in sums such as K + M⁻¹.
 """
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -13,6 +14,7 @@ from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen
 from .._operators.arguments import DENSE_LIMIT, check_dense
 from .._operators.base import PSD, Operator, Scaled, Sum, add_all
+from .._operators.congruence import rescale
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import Outer
@@ -84,7 +86,17 @@ class Harmonic(Factorization):
             return super().inverse_diagonal()
         noise = self.R.main_diagonal()
         share = 1 - self.c * noise * self.both.inverse_diagonal()
-        # Where R dwarfs K that difference cancels, and only a solve for each entry will do.
+        # Where R dwarfs K that difference cancels. The same entries are the gradient in 1/R of
+        # log det(I + SKS/c), with S² = 1/R. Failing that, each takes a solve.
+        K, scales = unwrapped(self.K).scaled(1 / self.c), noise**-0.5
+        if self.definite and rescale(K, scales) is not None:
+
+            def logdet(scales: Array) -> Array:
+                identity = Diagonal(jnp.ones((), K.dtype), len(scales))
+                return factor(Sum(rescale(K, scales) or K, identity), True).log_abs_det()
+
+            weak = share < epsilon(share) ** 0.25
+            return jnp.where(weak, jax.grad(logdet)(scales) / (2 * scales), noise * share)
         if self.shape[0] > DENSE_LIMIT:
             return nan_unless((abs(share) > 64 * epsilon(share)).all(), noise * share)
         cancels = ~(abs(share) > epsilon(share) ** 0.25).all()

@@ -103,7 +103,7 @@ def _laplace(
     normal: MultivariateNormal, lik: Likelihood, start: Array | None, max_steps: int
 ) -> Laplace:
     normal, lik = promote((normal, lik))
-    prior = as_prior(normal.loc, normal.cov_operator)
+    prior = as_prior(normal.loc, normal.cov_operator, lik)
     if lik.quadratic and lik.concave:
         W = -lik.loghessian(prior.loc)
         system = prior.system(W, True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._factor.base import unwrapped
@@ -13,14 +14,18 @@ from .._factor.constrained import PrecisionForm, holds_inverse, on_support, prec
 from .._factor.inverse import Inverse
 from .._factor.precision import semidefinite
 from .._factor.table import factor
-from .._kernels.arrays import nan_unless, safe_sqrt
+from .._kernels.arrays import epsilon, nan_unless, safe_sqrt, unit_columns
 from .._kernels.derivatives import frozen
 from .._operators.base import Operator, Product, Sum
 from .._operators.congruence import Congruence, rescale
 from .._operators.declared import psd
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
+from .._operators.low_rank import Outer
 from .._operators.normalise import is_dense, simplify
+from .._operators.sparse import Sparse, holds_sparse
+from .._operators.sparsify import as_sparse
+from ..observations import Likelihood
 
 Vector = Float[Array, " n"]
 
@@ -90,6 +95,18 @@ class ByCovariance(Prior):
     """u = K⁻¹(x − μ). K is never inverted, so it may be singular."""
 
     K: Operator
+    touched: int = eqx.field(static=True)
+    """How many entries of a diagonal W can differ from zero."""
+
+    def _compact(self, W: Operator) -> Operator:
+        """A mostly zero diagonal as a low-rank term, if it would break the structure of K."""
+        W = simplify(W)
+        if not isinstance(W, Diagonal) or W.is_scalar or 2 * self.touched >= W.size:
+            return W
+        if rescale(self.K, W.values) is not None:
+            return W
+        at = lax.top_k(abs(frozen(W.values)), self.touched)[1]
+        return Outer(unit_columns(W.size, at, W.dtype), W.values[at])
 
     def offset(self, u: Vector) -> Vector:
         return self.K @ u
@@ -98,13 +115,13 @@ class ByCovariance(Prior):
         return u
 
     def system(self, W: Operator, positive: bool) -> System:
-        K, W = self.K, simplify(W)
+        K, W = self.K, self._compact(W)
         identity = Diagonal(jnp.ones((), K.dtype), K.shape[0])
         if positive and isinstance(W, Diagonal):
             # I + SKS with S² = W. Below this floor, the root's second derivative overflows.
-            weights = W.main_diagonal()
+            weights = W.values
             S = safe_sqrt(jnp.where(weights < jnp.finfo(K.dtype).tiny ** 0.5, 0, weights))
-            F = factor(Sum(rescale(K, S) or Congruence(Diagonal(S, len(S)), K), identity), True)
+            F = factor(Sum(Congruence(Diagonal(S, W.size), K), identity), True)
             strong = weights * K.main_diagonal() > 1
 
             def solve(r: Vector) -> Vector:
@@ -121,15 +138,27 @@ class ByCovariance(Prior):
         return System(F.ok, solve, lambda: nan_unless(semidefinite(K), F.log_abs_det()))
 
     def posterior(self, W: Operator) -> Operator:
-        return Inverse(psd(simplify(Sum(Inverse(psd(self.K)), W.symmetric_part()))))
+        W = self._compact(W).symmetric_part()
+        if isinstance(W, Diagonal) and not W.is_scalar:
+            # Some structures need 1/W. A weight this small changes no digit of the result.
+            floor = frozen(epsilon(W.values) ** 2 / self.K.main_diagonal().max(initial=0))
+            W = Diagonal(jnp.where(abs(W.values) < floor, floor, W.values), W.size)
+        return Inverse(psd(simplify(Sum(Inverse(psd(self.K)), W))))
 
 
-def as_prior(loc: Vector, cov: Operator) -> Prior:
-    """The form in which the prior was given."""
+def as_prior(loc: Vector, cov: Operator, lik: Likelihood) -> Prior:
+    """The form in which the prior was given, unless only its precision can join a sparse W."""
     cov = cov.symmetric_part()
     form = precision_form(cov)
     if form is not None and not holds_inverse(form.precision):
         return ByPrecision(loc, form._replace(precision=unwrapped(form.precision)))
-    K = unwrapped(cov)
+    K, A = unwrapped(cov), lik.predictor(len(loc))[0]
+    if (
+        form is None
+        and holds_sparse(simplify(lik.curvature(loc)))
+        and (P := as_sparse(Inverse(psd(K))))
+    ):
+        return ByPrecision(loc, PrecisionForm(P, None))
+    touched = len(A.pattern) if isinstance(A, Sparse) else len(loc)
     dense = is_dense(K) or (form is not None and is_dense(form.precision))
-    return ByCovariance(loc, Dense(K.as_matrix()) if dense else K)  # Evaluated once.
+    return ByCovariance(loc, Dense(K.as_matrix()) if dense else K, touched)

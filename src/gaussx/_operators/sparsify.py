@@ -1,6 +1,6 @@
 """Other structures written entry by entry, so that they can join a sparse sum or product."""
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 import jax
@@ -18,6 +18,9 @@ from .kronecker import Kronecker
 from .low_rank import Outer
 from .pattern import Pattern, arrange, diagonal_pattern, kronecker
 from .sparse import Sparse, sparse_diagonal
+
+_SMALL_BLOCK = 256
+"""A block on the diagonal that is no larger may be anything, such as an inverse."""
 
 
 def as_sparse(op: Operator) -> Sparse | None:
@@ -63,9 +66,10 @@ def _starts(sizes: list[int]) -> list[int]:
     return list(accumulate(sizes[:-1], initial=0))
 
 
-def _convert(op: Operator) -> Sparse | None:
+def _convert(op: Operator, nested: bool = False) -> Sparse | None:
     def each(ops: tuple[Operator, ...] | list[Operator]) -> list[Sparse]:
-        parts = [part for part in map(_convert, ops) if part is not None]
+        inside = nested or isinstance(op, BlockDiag)
+        parts = [part for x in ops if (part := _convert(x, inside)) is not None]
         return parts if len(parts) == len(ops) else []
 
     match op:
@@ -95,10 +99,13 @@ def _convert(op: Operator) -> Sparse | None:
             return _placed(
                 op.shape, parts, list(zip(_starts(heights), _starts(widths), strict=True))
             )
-        case BlockDiag() if op.stack and (blocks := jax.vmap(_convert)(op.blocks[0])):
+        case BlockDiag() if op.stack and (
+            blocks := jax.vmap(partial(_convert, nested=True))(op.blocks[0])
+        ):
             return _stacked(blocks.pattern, blocks.values)
         case Block() if parts := each([block for row in op.blocks for block in row]):
             corners = [(i, j) for i in _starts(op.heights) for j in _starts(op.widths)]
             return _placed(op.shape, parts, corners)
-    parts = each(op.terms() or [])
-    return reduce(Sparse.plus, parts) if parts else None
+    if parts := each(op.terms() or []):
+        return reduce(Sparse.plus, parts)
+    return _convert(Dense(op.as_matrix())) if nested and max(op.shape) <= _SMALL_BLOCK else None
