@@ -16,6 +16,7 @@ from .._factor.inverse import Inverse
 from .._factor.roots import root
 from .._kernels.arrays import diagonal_of, nan_unless, nonnegative, plus_diagonal, sym, total
 from .._kernels.derivatives import frozen
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import (
     ArrayLike,
     as_float,
@@ -159,6 +160,7 @@ def _log_prob(loc: Array, cov: Operator, x: ArrayLike) -> Array:
 
 
 @partial(jax.jit, static_argnames="shape")
+@on_any_mesh
 def _sample(loc: Array, cov: Operator, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     R = root(as_square(cov, "cov_operator"))
     draws = R.apply(jax.random.normal(key, (math.prod(shape), R.width), loc.dtype).T).T

@@ -10,6 +10,7 @@ from .._factor.inverse import Inverse
 from .._factor.table import factor
 from .._kernels.arrays import epsilon, nan_unless
 from .._kernels.derivatives import frozen
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, promote, shaped
 from .._operators.base import SYMMETRIC, Operator, OperatorLike, Scaled, Sum, add_all, as_square
 from .._operators.compiled import compiled
@@ -149,12 +150,14 @@ def _site(H: OperatorLike, y: ArrayLike, noise: OperatorLike) -> GaussianExpFam:
 
 
 @jax.jit
+@on_any_mesh
 def _to_normal(expfam: GaussianExpFam) -> MultivariateNormal:
     # Only parameters go in, not the factorisation, whose leaves depend on each other.
     return MultivariateNormal.from_precision(_to_expectation(expfam)[0], _tidy(-2.0 * expfam.eta2))
 
 
 @jax.jit
+@on_any_mesh
 def _log_partition(expfam: GaussianExpFam) -> Array:
     F = factor(-2.0 * expfam.eta2, True)
     terms = F.mahalanobis(expfam.eta1[:, None])[0] - F.log_abs_det() + F.shape[0] * LOG_2PI
@@ -162,6 +165,7 @@ def _log_partition(expfam: GaussianExpFam) -> Array:
 
 
 @jax.jit
+@on_any_mesh
 def _combine(p: GaussianExpFam, q: GaussianExpFam, sign: Array | float) -> GaussianExpFam:
     if p.eta1.shape != q.eta1.shape:
         raise ValueError(f"Both sides must have one size, got {p.eta1.shape} and {q.eta1.shape}.")
@@ -169,6 +173,7 @@ def _combine(p: GaussianExpFam, q: GaussianExpFam, sign: Array | float) -> Gauss
 
 
 @jax.jit
+@on_any_mesh
 def _power(p: GaussianExpFam, power: Array) -> GaussianExpFam:
     return GaussianExpFam(power * p.eta1, _tidy(power * p.eta2))
 
@@ -222,6 +227,7 @@ def to_expectation(expfam: GaussianExpFam) -> tuple[Float[Array, " n"], Operator
 
 
 @jax.jit
+@on_any_mesh
 def _to_expectation(expfam: GaussianExpFam) -> tuple[Array, Operator]:
     cov = Inverse(factor(-2.0 * expfam.eta2, True))
     return cov.matmul(expfam.eta1[:, None])[:, 0], cov

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from .._gaussian.arguments import as_mean
 from .._gaussian.distribution import MultivariateNormal
 from .._kernels.arrays import nan_unless
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, promote
 from ..observations import Likelihood
 from .newton import find_mode
@@ -99,6 +100,7 @@ def laplace(
 
 
 @partial(jax.jit, static_argnames="max_steps")
+@on_any_mesh
 def _laplace(
     normal: MultivariateNormal, lik: Likelihood, start: Array | None, max_steps: int
 ) -> Laplace:

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import sym, total, unit_columns
+from .._kernels.devices import on_any_mesh
 from .arguments import ArrayLike, check_dense, float_type, is_sparse_matrix, shaped
 
 Tags = frozenset[object]
@@ -210,6 +211,7 @@ def _vector(size: int, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
 
 
 @jax.jit
+@on_any_mesh
 def _product(op: Operator, x: Array) -> Array:
     x = x.astype(float_type((op, x)))
     return op.matmul(x[:, None])[:, 0] if x.ndim == 1 else op.matmul(x)

@@ -9,6 +9,7 @@ import jax
 import lineax as lx
 import numpy as np
 
+from .._kernels.devices import on_any_mesh
 from .arguments import numeric
 from .base import Operator, as_operator
 from .sparse import from_library
@@ -31,7 +32,7 @@ def compiled(fn: F) -> F:
 
     Checks and rule matching then happen once per shape, so an eager call is one dispatch.
     """
-    jitted, names = jax.jit(fn), tuple(inspect.signature(fn).parameters)
+    jitted, names = jax.jit(on_any_mesh(fn)), tuple(inspect.signature(fn).parameters)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from .._gaussian.density import LOG_2PI
 from .._gaussian.distribution import MultivariateNormal
 from .._gaussian.natural import GaussianExpFam, to_expectation
 from .._kernels.arrays import nan_unless, total
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, as_float, promote, shaped
 from .._operators.base import Operator, OperatorLike, add_all, as_operator
 from .._operators.block import Block
@@ -132,6 +133,7 @@ def _fold(term: Operator) -> Operator:
 
 
 @jax.jit
+@on_any_mesh
 def _of_halves(mean: Array, cov: Value | None) -> Value:
     if mean.ndim != 1 or len(mean) % 2:
         raise ValueError(
@@ -146,6 +148,7 @@ def _of_halves(mean: Array, cov: Value | None) -> Value:
 
 
 @jax.jit
+@on_any_mesh
 def _of_independent(out: _Moments, mu: _Moments) -> Value:
     if out.mean.shape != mu.mean.shape:
         raise ValueError(
