@@ -353,7 +353,8 @@ def test_closed_over_arrays_get_gradients():
         liks = AutoDiff(lambda x: w * x**3, 12)(), AutoDiff(Curve(w), 12)()
         return sum(obs.loghessian(X, lik).values.sum() for lik in liks)
 
-    assert_allclose(jax.jit(jax.grad(trace))(np.zeros(12)), 12 * X)
+    with jax.checking_leaks():
+        assert_allclose(jax.jit(jax.grad(trace))(np.zeros(12)), 12 * X)
     model = AutoDiff(Curve(jnp.ones(12)), 12)
     gradient = jax.jit(jax.grad(lambda model: obs.loglik(X, model())))(model)
     assert_allclose(gradient.fn.arrays.weights, X**3)

@@ -17,6 +17,7 @@ from .._operators.dense import Dense, DenseSymmetric
 from .._operators.diagonal import Diagonal
 from .._operators.pattern import ENTRY_LIMIT, Indices, Pattern, diagonal_pattern
 from .._operators.sparse import Sparse, SparseSymmetric
+from ._detect import Incidence
 
 
 class Colouring(NamedTuple):
@@ -38,7 +39,7 @@ def check_size(rows: int, columns: int, what: str) -> None:
         )
 
 
-def _greedy(matrix: csr_array) -> Indices:
+def _greedy(matrix: Incidence) -> Indices:
     """For each column in turn, the first colour that none of its rows has seen."""
     by_column = matrix.tocsc()
     rows, starts = by_column.indices.tolist(), by_column.indptr.tolist()
@@ -54,7 +55,7 @@ def _greedy(matrix: csr_array) -> Indices:
     return np.array(colours, int)
 
 
-def _pattern(matrix: csr_array | None) -> Pattern | None:
+def _pattern(matrix: Incidence | None) -> Pattern | None:
     """None if the matrix is better stored dense."""
     if matrix is None or matrix.nnz > max(np.prod(matrix.shape) / 2, min(matrix.shape)):
         return None
@@ -62,17 +63,21 @@ def _pattern(matrix: csr_array | None) -> Pattern | None:
     return Pattern(rows, columns, (matrix.shape[0], matrix.shape[1]))
 
 
-def colour_jacobian(matrix: csr_array | None) -> Colouring | None:
+def colour_jacobian(matrix: Incidence | None) -> Colouring | None:
     """The colouring of a Jacobian's pattern, or None if it is dense."""
     if matrix is None or (pattern := _pattern(matrix)) is None:
         return None
-    widest = int(np.diff(pattern.row_starts).max(initial=0))
-    check_size(widest, widest, "block of the Hessian that one output joins")
+    if (widest := np.diff(pattern.row_starts).max(initial=0)) > DENSE_LIMIT:
+        raise TooLargeError(
+            f"One output may depend on {widest:,} latents, above the limit of {DENSE_LIMIT:,} for "
+            "a dense block. Give such outputs a model of their own in a composite, or pass the "
+            "true pattern as `sparsity=`."
+        )
     colours = _greedy(matrix)
     return Colouring(pattern, colours, colours[pattern.columns], pattern.rows)
 
 
-def colour_hessian(matrix: csr_array | None) -> Colouring | None:
+def colour_hessian(matrix: Incidence | None) -> Colouring | None:
     """The colouring of a Hessian's pattern, made symmetric and given a diagonal.
 
     A full row would need a colour per column. So the fullest columns get a colour each, and

@@ -12,10 +12,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Literal
 from scipy.sparse import csr_array
 
 from ._flows import Flow, UnknownError, flows
+
+Incidence = Any
+"""A boolean `csr_array`, whose own annotations are too loose to check against."""
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
@@ -23,7 +27,7 @@ _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "cust
 class Value(NamedTuple):
     """What is known of one array."""
 
-    needs: csr_array | None = None
+    needs: Incidence | None = None
     """None if it depends on nothing. A single row stands for every element."""
     known: Callable[[], Any] | None = None
     """Gives its value, if that is fixed. Few are ever asked for: those that are indices."""
@@ -31,7 +35,7 @@ class Value(NamedTuple):
 
 def jacobian_pattern(
     fn: Callable[..., Any], x: jax.ShapeDtypeStruct, inputs: list[Any], fixed: list[Any]
-) -> csr_array | None:
+) -> Incidence | None:
     """The pattern of ∂fn(x, inputs)/∂x at every x, or None if it is too full to be worth storing.
 
     `fixed` has the value of each input that never changes, and None for the others.
@@ -52,11 +56,7 @@ def jacobian_pattern(
 
 
 def _constant(value: Any) -> Value:
-    return (
-        Value()
-        if value is None or isinstance(value, jax.core.Tracer)
-        else Value(None, lambda: value)
-    )
+    return Value() if value is None or isinstance(value, Tracer) else Value(None, lambda: value)
 
 
 def _run(program: Any, inputs: Sequence[Value], limit: int) -> list[Value]:
@@ -105,11 +105,11 @@ def _evaluate(eqn: Any, inputs: list[Value]) -> list[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _incidence(rows: Any, columns: Any, shape: tuple[int, int]) -> csr_array:
+def _incidence(rows: Any, columns: Any, shape: tuple[int, int]) -> Incidence:
     return csr_array((np.ones(len(rows), bool), (rows, columns)), shape=shape)
 
 
-def _pooled(needs: csr_array | None) -> csr_array | None:
+def _pooled(needs: Incidence | None) -> Incidence | None:
     """One row, with what any element needs."""
     if needs is None or needs.shape[0] == 1:
         return needs
@@ -117,7 +117,7 @@ def _pooled(needs: csr_array | None) -> csr_array | None:
     return _incidence(np.zeros_like(columns), columns, (1, needs.shape[1]))
 
 
-def _carry(needs: csr_array | None, path: list[Flow], limit: int) -> csr_array | None:
+def _carry(needs: Incidence | None, path: list[Flow], limit: int) -> Incidence | None:
     for targets, sources, size in path:
         if needs is None or not len(targets):
             return None
@@ -131,7 +131,7 @@ def _carry(needs: csr_array | None, path: list[Flow], limit: int) -> csr_array |
     return needs
 
 
-def _union(candidates: list[csr_array | None], limit: int) -> csr_array | None:
+def _union(candidates: list[Incidence | None], limit: int) -> Incidence | None:
     if not (parts := [part for part in candidates if part is not None]):
         return None
     rows = max(part.shape[0] for part in parts)

@@ -32,8 +32,8 @@ class UnknownError(Exception):
 def flows(eqn: Any, moving: list[bool], known: list[Callable[[], Any] | None]) -> list[Output]:
     """The flows from the `moving` inputs to each output."""
     name, params = eqn.primitive.name, eqn.params
-    shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
-    out = getattr(eqn.outvars[0].aval, "shape", ()) if eqn.outvars else ()
+    shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    out: Any = getattr(eqn.outvars[0].aval, "shape", ()) if eqn.outvars else ()
     active = [k for k, moves in enumerate(moving) if moves]
 
     def value(k: int) -> Any:

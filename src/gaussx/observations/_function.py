@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float
 from scipy.sparse import csr_array
 
@@ -16,10 +17,10 @@ from .._operators.arguments import numeric
 from .._operators.base import as_operator
 from .._operators.sparsify import as_sparse
 from ._colouring import Colouring, colour_hessian, colour_jacobian
-from ._detect import jacobian_pattern
+from ._detect import Incidence, jacobian_pattern
 
 
-def _read_pattern(sparsity: Any) -> csr_array:
+def _read_pattern(sparsity: Any) -> Incidence:
     """Stored entries of a sparse matrix, or non-zero ones of a dense one."""
     if isinstance(sparsity, np.ndarray | jax.Array | list | tuple):
         if np.ndim(matrix := numeric(sparsity, "sparsity")) != 2:
@@ -36,29 +37,31 @@ def _read_pattern(sparsity: Any) -> csr_array:
 class Program:
     """One trace of a function, and its colourings. Compiled code is cached by its identity."""
 
-    def __init__(self, closed: Any, sparsity: csr_array | None):
-        self.jaxpr, self.sparsity = closed.jaxpr, sparsity
-        self.shape: tuple[int, ...] = closed.out_avals[0].shape
-        *types, self.x = (
+    def __init__(self, closed: Any, sparsity: Incidence | None):
+        jaxpr, count = closed.jaxpr, len(closed.consts)
+        *types, x = (
             jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype, weak_type=var.aval.weak_type)
-            for var in (*self.jaxpr.constvars, *self.jaxpr.invars)
+            for var in (*jaxpr.constvars, *jaxpr.invars)
         )
-        self.types = types
+        self.types, self.x, self.sparsity = types, x, sparsity
+        self.shape: tuple[int, ...] = closed.out_avals[0].shape
+        # Traced again with its constants as arguments, since a cache must not hold a tracer.
+        opened = jax.make_jaxpr(lambda *args: eval_jaxpr(jaxpr, args[:count], *args[count:]))
+        self.run = jaxpr_as_fun(opened(*types, x))
         # Integers that the function closes over may be indices. Floats may be trained.
         self.fixed = [
             None if isinstance(c, Tracer) or jnp.issubdtype(c.dtype, jnp.inexact) else c
             for c in closed.consts
-        ] + [None] * (len(types) - len(closed.consts))
+        ] + [None] * (len(types) - count)
 
     def __call__(self, x: Array, inputs: list[Array]) -> Array:
         args = [
             v if v.dtype == t.dtype else v.astype(t.dtype)
             for v, t in zip([*inputs, x], [*self.types, self.x], strict=True)
         ]
-        count = len(self.jaxpr.constvars)
-        return eval_jaxpr(self.jaxpr, args[:count], *args[count:])[0].astype(x.dtype)
+        return self.run(*args)[0].astype(x.dtype)
 
-    def _pattern(self, fn: Callable[..., Array], rows: int) -> csr_array | None:
+    def _pattern(self, fn: Callable[..., Array], rows: int) -> Incidence | None:
         if self.sparsity is None:
             return jacobian_pattern(fn, self.x, self.types, self.fixed)
         if self.sparsity.shape != (shape := (rows, self.x.shape[0])):
@@ -98,7 +101,7 @@ class Bound(eqx.Module):
 class _Source:
     """The part of a function that is not float arrays, and its traces so far."""
 
-    def __init__(self, rest: Any, name: str, n: int, sparsity: csr_array | None):
+    def __init__(self, rest: Any, name: str, n: int, sparsity: Incidence | None):
         self.rest, self.name, self.n, self.sparsity = rest, name, n, sparsity
         self.traces: dict[Any, tuple[Program, list[Array]]] = {}
 
