@@ -137,3 +137,12 @@ def test_any_nesting_matches_its_matrix(example):
     }
     for name, value in results(op).items():
         np.testing.assert_allclose(value, expected[name], rtol=1e-9, atol=1e-10, err_msg=name)
+
+
+def test_operators_print_as_expressions():
+    K = gx.add_diagonal(2.0 * (gx.Kronecker(np.eye(2), np.eye(3)) + gx.Toeplitz(np.ones(6))), 0.1)
+    text = "(Kronecker(f64[2,2], f64[3,3]) + Toeplitz(f64[6])) * weak_f64[] + weak_f64[] * eye(6)"
+    assert repr(K) == text
+    assert f"inv(psd({text.replace('weak_', '')}))" in repr(
+        gx.MultivariateNormal.from_precision(0, K)
+    )

@@ -77,7 +77,7 @@ def __getattr__(name: str) -> Any:
     """What sits on top of the core is loaded on first use, which keeps the import quick."""
     if name in ("Laplace", "laplace"):
         return getattr(import_module("._laplace.approximation", __name__), name)
-    if name in __all__:
+    if name in (*__all__, "numpyro", "testing"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -121,6 +121,10 @@ class Factorization(Alias):
         return self.as_matrix()
 
     @property
+    def template(self) -> str:
+        return f"Factorization(ok={{}}, kind={type(self).__name__!r})"
+
+    @property
     def rank(self) -> int:
         """The dimension of the space that a Gaussian with this covariance lives in."""
         return self.shape[0]

@@ -43,6 +43,7 @@ class Constrained(Alias):
 
     precision: Operator
     A: Float[Array, "k n"]
+    template = "constrained(inv({}), by={})"
 
     @property
     def shape(self) -> tuple[int, int]:

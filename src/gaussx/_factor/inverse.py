@@ -20,6 +20,7 @@ class Inverse(Operator):
     """operator⁻¹. It holds only `operator`, and factorises that when it is applied."""
 
     operator: Operator
+    template = "inv({})"
 
     @property
     def shape(self) -> tuple[int, int]:

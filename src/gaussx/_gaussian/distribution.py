@@ -85,11 +85,22 @@ class MultivariateNormal(eqx.Module):
 
     @property
     def variance(self) -> Float[Array, " n"]:
-        """The marginal variances. None is ever below zero."""
+        """The marginal variances, of shape (n,). None is ever below zero.
+
+        Example:
+            >>> print(gaussx.MultivariateNormal(0, gaussx.Toeplitz([2, 1])).variance)
+            [2. 2.]
+        """
         return _variance(self.cov_operator)
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "*batch"]:
-        """The log-density at `x` of shape (..., n), from one factorisation."""
+        """The log-density at `x` of shape (..., n), from one factorisation.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.log_prob([[1, 2], [2, 4]]).round(4))
+            [-2.3872 -3.3872]
+        """
         return _log_prob(self.loc, self.cov_operator, x)
 
     def sample(
@@ -99,21 +110,43 @@ class MultivariateNormal(eqx.Module):
 
         The covariance may be singular. In a sum of structured terms, each but the low-rank
         ones must be positive semi-definite, since each is drawn separately.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> p.sample(jax.random.key(0), (5, 3)).shape
+            (5, 3, 2)
         """
         shape = tuple(sample_shape) if isinstance(sample_shape, Sequence) else (sample_shape,)
         return _sample(self.loc, self.cov_operator, key, shape)
 
     def entropy(self) -> Float[Array, ""]:
-        """½ (n + n log 2π + log det K)."""
+        """½ (n + n log 2π + log det K), from one factorisation.
+
+        Example:
+            >>> print(f"{gaussx.MultivariateNormal(0, [[1]]).entropy():.4f}")
+            1.4189
+        """
         return _entropy(self.cov_operator)
 
     def marginal(self, idx: ArrayLike | slice) -> "MultivariateNormal":
-        """The law of x[idx], for distinct indices in any order."""
+        """The law of x[idx], for distinct indices in any order. It factorises nothing.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.marginal([1]).mean)
+            [2.]
+        """
         idx = as_indices(idx, "idx", len(self.loc))
         return _marginal(self.loc, self.cov_operator, idx)
 
     def condition(self, obs_idx: ArrayLike | slice, obs_values: ArrayLike) -> "MultivariateNormal":
-        """The law of the other entries, given x[obs_idx] = obs_values. See `conditional`."""
+        """The law of the other entries, given x[obs_idx] = obs_values. See `conditional`.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.condition([0], [3]).mean.round(4))
+            [3.]
+        """
         obs_idx = as_indices(obs_idx, "obs_idx", len(self.loc))
         return _condition(self.loc, self.cov_operator, obs_idx, obs_values)
 
@@ -121,6 +154,11 @@ class MultivariateNormal(eqx.Module):
         """The law of Ax + ε, where ε has variance `noise`: a scalar, a vector or an operator.
 
         Its variances cost one product with K for each row of A, and no rows × rows matrix.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.predict([[1, 1]], noise=1).variance)
+            [7.]
         """
         return _predict(self.loc, self.cov_operator, A, noise)
 
@@ -129,6 +167,11 @@ class MultivariateNormal(eqx.Module):
 
         m observations cost m products with K and O(nm² + m³). If H is diagonal, or the prior
         is in precision form, the update adds precisions instead; `noise` must then be positive.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.update([[1, 0]], y=[4], noise=1).mean.round(4))
+            [3. 3.]
         """
         return _update(self.loc, self.cov_operator, H, y, noise)
 
@@ -138,6 +181,11 @@ class MultivariateNormal(eqx.Module):
         In precision form, the precision need only be positive definite where Ax = 0, which
         makes an intrinsic prior exact. The result then has a density on the subspace Ax = e,
         and `log_prob` projects its argument onto that. It adds 2k solves to a factorisation.
+
+        Example:
+            >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
+            >>> print(p.constrain([[1, 1]], 0).mean.round(4))
+            [-0.5  0.5]
         """
         return _constrain(self.loc, self.cov_operator, A, e)
 

@@ -14,7 +14,6 @@ from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, promote, shaped
 from .._operators.base import SYMMETRIC, Operator, OperatorLike, Scaled, Sum, add_all, as_square
 from .._operators.compiled import compiled
-from .._operators.congruence import Congruence
 from .._operators.declared import Declared, psd, undeclared
 from .._operators.dense import Dense
 from .._operators.normalise import is_dense, normalise
@@ -22,6 +21,7 @@ from .arguments import as_data, as_design, as_mean, as_noise, standard_form
 from .density import LOG_2PI
 from .distribution import MultivariateNormal
 from .divergence import dist_kl_divergence
+from .posterior import information
 
 
 class GaussianExpFam(eqx.Module):
@@ -144,9 +144,8 @@ def _tidy(op: Operator) -> Operator:
 def _site(H: OperatorLike, y: ArrayLike, noise: OperatorLike) -> GaussianExpFam:
     H = as_design(H, "H")
     H, y, R = promote((H, as_data(y, "y", H.shape[0]), as_noise(noise, H.shape[0])))
-    weights = Inverse(psd(R))
-    eta1 = H.T.matmul(weights.matmul(y[:, None]))[:, 0]
-    return GaussianExpFam(eta1, _tidy(-0.5 * Congruence(H.T, weights)))
+    eta1, precision = information(H, R, y)
+    return GaussianExpFam(eta1, _tidy(-0.5 * precision))
 
 
 @jax.jit

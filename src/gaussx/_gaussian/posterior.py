@@ -49,6 +49,7 @@ class Conditioned(Alias):
     R: Operator
     W: Float[Array, "m n"]
     innovation: Cholesky
+    template = "posterior({}, H={}, noise={})"
 
     def expanded(self) -> Operator:
         return Sum(self.K, Outer(self.W.T, -jnp.ones(len(self.W), self.W.dtype)))
@@ -184,15 +185,20 @@ def diagonal_update(
     return mean + share * h * (y - h * mean), Diagonal(share * noise, len(y))
 
 
+def information(H: Operator, R: Operator, y: Float[Array, " m"]) -> tuple[Array, Operator]:
+    """HᵀR⁻¹y and HᵀR⁻¹H."""
+    weights = Inverse(psd(R))
+    return H.transpose_matmul(weights.matmul(y[:, None]))[:, 0], Congruence(H.T, weights)
+
+
 def precision_update(
     mean: Float[Array, " n"], form: PrecisionForm, H: Operator, R: Operator, y: Float[Array, " m"]
 ) -> Moments:
     """The update that adds HᵀR⁻¹H to a precision, which may be singular."""
-    weights = Inverse(psd(R))
-    P = standard_form(psd(simplify(Sum(form.precision, Congruence(H.T, weights)))))
-    pull = H.transpose_matmul(weights.matmul(y[:, None] - H.matmul(mean[:, None])))
+    pull, added = information(H, R, y - H @ mean)
+    P = standard_form(psd(simplify(Sum(form.precision, added))))
     cov = PrecisionForm(P, form.constraints).covariance()
-    return mean + cov.matmul(pull)[:, 0], cov
+    return mean + cov @ pull, cov
 
 
 def precision_constrain(

@@ -10,12 +10,14 @@ from typing import Any, NoReturn, overload
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import wadler_lindig as wl
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import sym, total, unit_columns
 from .._kernels.devices import on_any_mesh
 from .arguments import ArrayLike, check_dense, float_type, is_sparse_matrix, shaped
+from .notation import notation
 
 Tags = frozenset[object]
 OperatorLike = lx.AbstractLinearOperator | ArrayLike
@@ -162,6 +164,13 @@ class Operator(lx.AbstractLinearOperator):
     def out_structure(self) -> jax.ShapeDtypeStruct:
         return _vector(self.shape[0], self.dtype)
 
+    def __repr__(self) -> str:
+        return notation(self)
+
+    def __pdoc__(self, **_: Any) -> wl.AbstractDoc:
+        """How Equinox prints an operator that is part of a module."""
+        return wl.TextDoc(notation(self))
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("An operator is not an array. Use @ for products, or op.as_matrix().")
 
@@ -250,6 +259,7 @@ class Sum(Operator):
     """parts[0] + parts[1] + …"""
 
     parts: tuple[Operator, ...]
+    template = " + "
 
     def __init__(self, *parts: Operator):
         if len({part.shape for part in parts}) > 1:
@@ -300,6 +310,7 @@ class Scaled(Operator):
 
     operator: Operator
     scalar: Float[Array, ""]
+    template = " * "
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -345,6 +356,7 @@ class Product(Operator):
     """factors[0] @ factors[1] @ …"""
 
     factors: tuple[Operator, ...]
+    template = " @ "
 
     def __init__(self, *factors: Operator):
         if any(a.shape[1] != b.shape[0] for a, b in pairwise(factors)):
@@ -396,6 +408,7 @@ class Symmetrised(Operator):
     """(operator + operatorᵀ)/2, for an operator that has no neater form of it."""
 
     operator: Operator
+    template = "symmetric({})"
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -46,6 +46,7 @@ class Submatrix(Operator):
 
     parent: Operator
     idx: Int[Array, " r"]
+    template = "submatrix({}, at={})"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -171,6 +172,7 @@ class Congruence(Alias):
 
     A: Operator
     K: Operator
+    template = "mapped({1}, by={0})"
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -13,6 +13,10 @@ class Declared(Alias):
     operator: Operator
     declared: Tags = eqx.field(static=True)
 
+    @property
+    def template(self) -> str:
+        return "psd({})" if self.declared >= PSD else "{}"
+
     def expanded(self) -> Operator:
         return self.operator
 

@@ -20,6 +20,7 @@ class Dense(Operator):
 
     matrix: Float[Array, "n m"]
     triangle: Tags = eqx.field(static=True, default=frozenset())
+    template = "{}"
 
     @property
     def shape(self) -> tuple[int, int]:

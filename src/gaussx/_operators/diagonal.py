@@ -28,6 +28,10 @@ class Diagonal(Operator):
     def is_scalar(self) -> bool:
         return self.values.ndim == 0
 
+    @property
+    def template(self) -> str:
+        return f"{{}} * eye({self.size})" if self.is_scalar else "diag({})"
+
     def take(self, idx: Int[Array, " r"] | slice) -> Array:
         """The values at `idx`; a scalar stays one."""
         return self.values if self.is_scalar else self.values[idx]

@@ -19,6 +19,7 @@ class Outer(Operator):
     U: Float[Array, "n k"]
     core: Float[Array, " k"] | Float[Array, "k k"] | None = None
     V: Float[Array, "m k"] | None = None
+    template = "low_rank({})"
 
     @property
     def right(self) -> Float[Array, "m k"]:

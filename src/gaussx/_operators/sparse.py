@@ -84,6 +84,10 @@ class Sparse(Operator):
         unbatched(self.values, 1)
         return self.pattern.shape
 
+    @property
+    def template(self) -> str:
+        return f"Sparse({{}}, shape={self.pattern.shape})"
+
     def with_values(self, values: Float[Array, " entries"]) -> "Sparse":
         return type(self)(self.pattern, values)
 
