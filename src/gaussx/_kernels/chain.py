@@ -1,28 +1,90 @@
-"""Recurrences along a block tridiagonal matrix. All are plain, differentiable JAX."""
+"""Recurrences along a chain of blocks. All are differentiable."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import batched_dot, dot, sym
+from .arrays import TINY, batched_dot, dot, sym
 from .cholesky import CholeskyFactor, cholesky_factor
+from .derivatives import frozen
+from .loops import by_platform, in_lanes, plain_scan, product, rejoin
 
 
 def _append_zero(blocks: Array) -> Array:
     return jnp.pad(blocks, ((0, 1), (0, 0), (0, 0)))
 
 
-def recur(links: Float[Array, "N d d"], x: Float[Array, "N d k"], reverse: bool = False) -> Array:
-    """y[k] = x[k] − links[k] y[j], where j is the block visited just before k."""
+@partial(jax.jit, static_argnames=("reverse", "two_sided"))
+def recur(
+    links: Float[Array, "N d d"],
+    x: Float[Array, "N d k"],
+    start: Float[Array, "d k"],
+    reverse: bool = False,
+    two_sided: bool = False,
+) -> tuple[Float[Array, "N d k"], Float[Array, "d k"]]:
+    """Run y ← links[i] y + x[i] from `start`, and give y before each step and after the last.
 
-    def step(previous: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-        y = item[1] - dot(item[0], previous)
-        return y, y
+    If `two_sided`, it is y ← links[i] y links[i]ᵀ + x[i]. As a linear solve, this has
+    derivatives that are again such recurrences, so the loop is never differentiated.
+    """
 
-    return lax.scan(step, jnp.zeros_like(x[0]), (links, x), reverse=reverse)[1]
+    # The unknown is one array, since JAX cannot transpose a solve with a constant among several.
+    def join(before: Array, last: Array, reverse: bool) -> Array:
+        return jnp.concatenate([last[None], before] if reverse else [before, last[None]])
+
+    def split(path: Array, reverse: bool) -> tuple[Array, Array]:
+        return (path[1:], path[0]) if reverse else (path[:-1], path[-1])
+
+    def residuals(path: Array) -> Array:
+        after, first = split(path, not reverse)
+        return join(after - _carry(links, split(path, reverse)[0], two_sided), first, not reverse)
+
+    def solve(_: Any, b: Array, transpose: bool = False) -> Array:
+        back, fixed = reverse != transpose, (held.mT if transpose else held)
+        serial, lanes = (
+            partial(f, reverse=back, two_sided=two_sided) for f in (_in_turn, _in_lanes)
+        )
+        return join(
+            *by_platform(serial, lanes, len(start) <= TINY, fixed, *split(b, not back)), back
+        )
+
+    held, b = frozen(links), join(x, start, not reverse)
+    return split(
+        lax.custom_linear_solve(residuals, b, solve, partial(solve, transpose=True)), reverse
+    )
+
+
+def _carry(link: Array, y: Array, two_sided: bool) -> Array:
+    return product(link, y, link.mT) if two_sided else product(link, y)
+
+
+def _in_turn(
+    scan: Callable[..., Any], links: Array, x: Array, start: Array, reverse: bool, two_sided: bool
+) -> tuple[Array, Array]:
+    def step(_: None, y: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+        return _carry(item[0], y, two_sided) + item[1], y
+
+    return scan(step, None, start, (links, x), reverse=reverse)[::-1]
+
+
+def _in_lanes(
+    links: Array, x: Array, start: Array, reverse: bool, two_sided: bool
+) -> tuple[Array, Array]:
+    """Each lane is itself one step of such a recurrence, which gives the lanes their starts."""
+    order, count = slice(None, None, -1 if reverse else 1), len(x)
+    run = partial(_in_turn, plain_scan, reverse=False)
+    links, x = in_lanes((links[order], x[order]), count + 1)
+    eye = jnp.eye(len(start), dtype=start.dtype)
+    spans = jax.vmap(lambda L: run(L, jnp.zeros_like(L), eye, two_sided=False)[1])(links)
+    run = partial(run, two_sided=two_sided)
+    sums = jax.vmap(run, (0, 0, None))(links, x, jnp.zeros_like(start))[1]
+    path = rejoin(jax.vmap(run)(links, x, run(spans, sums, start)[0])[0], count + 1)
+    return path[:-1][order], path[-1]
 
 
 class ChainCholesky(NamedTuple):
@@ -35,11 +97,15 @@ class ChainCholesky(NamedTuple):
 
     def forward(self, b: Float[Array, "N d k"]) -> Float[Array, "N d k"]:
         """M⁻¹b."""
-        return recur(jnp.roll(self.links, 1, axis=0), b)
+        return recur(-self.links, jnp.roll(b, -1, axis=0), b[0])[0]
 
     def backward(self, b: Float[Array, "N d k"]) -> Float[Array, "N d k"]:
         """M⁻ᵀb."""
-        return recur(self.links.mT, b, reverse=True)
+        return self._upwards(b, two_sided=False)
+
+    def _upwards(self, x: Float[Array, "N d k"], two_sided: bool) -> Float[Array, "N d k"]:
+        links, earlier = jnp.roll(-self.links.mT, 1, axis=0), jnp.roll(x, 1, axis=0)
+        return recur(links, earlier, x[-1], reverse=True, two_sided=two_sided)[0]
 
     def solve(self, b: Float[Array, "N d k"]) -> Float[Array, "N d k"]:
         """K⁻¹b."""
@@ -47,15 +113,8 @@ class ChainCholesky(NamedTuple):
 
     def selected_inverse(self) -> tuple[Float[Array, "N d d"], Float[Array, "N-1 d d"]]:
         """The diagonal and sub-diagonal blocks of K⁻¹, by Takahashi's recurrence."""
-
-        def step(later: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            inverse, link = item
-            block = inverse + dot(link.T, dot(later, link))
-            return block, block
-
         inverses = jax.vmap(lambda L: L.inverse())(self.pivots)
-        start = jnp.zeros_like(inverses[0])
-        diagonal = sym(lax.scan(step, start, (inverses, self.links), reverse=True)[1])
+        diagonal = sym(self._upwards(inverses, two_sided=True))
         return diagonal, -batched_dot(diagonal[1:], self.links[:-1])
 
 

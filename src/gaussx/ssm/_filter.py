@@ -1,0 +1,125 @@
+"""The filter and its likelihood, with derivatives from identities in the covariances.
+
+Roots are not smooth where a covariance is singular, so `sweep` is never differentiated. The
+identities are linear recurrences, and invert nothing but the innovations' covariances.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._gaussian.density import LOG_2PI
+from .._kernels.arrays import nan_unless, sym, total
+from .._kernels.chain import recur
+from .._kernels.derivatives import frozen, implicit
+from .._kernels.loops import product
+from ._sweep import Steps, Sweep, System, sweep
+
+
+class Series(NamedTuple):
+    """A system and its data. Missing values are zero."""
+
+    system: System
+    roots: System
+    y: Float[Array, "T m 1"]
+    mask: Bool[Array, "T m 1"] | None
+
+    def sweep(self, backward: bool = False) -> Sweep:
+        return sweep(*frozen((self.roots, self.y)), self.mask, backward)
+
+
+def links(system: System, steps: Steps) -> Float[Array, "T d d"]:
+    """A(I − KH), which takes the error of each prediction to that of the next."""
+    return system.A - product(system.A, steps.gain, system.H)
+
+
+def differentiable(system: System, y: Float[Array, "T m 1"], steps: Steps) -> Steps:
+    """`steps`, as a function of the system and data that they came from."""
+
+    def rule(at: tuple[System, Array, Steps], moving: tuple[System, Array, Steps]) -> Steps:
+        return _tangents(at[0], differentiable(*at), moving[0], moving[1])
+
+    return implicit(lambda at: at[2], rule, (system, y, steps))
+
+
+def _tangents(system: System, steps: Steps, d: System, dy: Float[Array, "T m 1"]) -> Steps:
+    """The change in `steps` for changes `d` in the system and `dy` in the data.
+
+    The gain K minimises the covariance, so that changes as if K were fixed.
+    """
+    (A, H), (mean, cov, K, v, precision) = (system.A, system.H), steps
+    L, J = links(system, steps), jnp.eye(cov.shape[1], dtype=cov.dtype)[None] - product(K, H)
+
+    direct = product(K, d.R, K.mT) - 2 * sym(product(K, d.H, cov))
+    pushed = product(A, direct, A.mT) + 2 * sym(product(d.A, cov, A.mT)) + d.Q
+    d_predicted = recur(L, pushed, d.cov, two_sided=True)[0]
+    d_cov = sym(product(J, d_predicted, J.mT) + direct)
+    cross, turn = product(d_predicted, H.mT), product(d.H, K)
+    d_precision = product(precision, product(product(H, cross) + d.R, precision) + 2 * turn)
+    d_gain = product(J, cross) + product(cov, d.H.mT) - product(K, d.R)
+    d_gain = product(d_gain, precision) - product(K, turn)
+
+    dv = dy - product(d.H, mean - product(K, v))
+    d_mean = product(d_gain, v) + product(K, dv)
+    shift = recur(L, product(A, d_mean) + product(d.A, mean) + d.b, d.mean)[0]
+    d_mean, dv = d_mean + product(J, shift), dv - product(H, shift)
+    return Steps(d_mean, d_cov, d_gain, dv, -sym(d_precision))
+
+
+def scores(
+    system: System, steps: Steps, v: Float[Array, "T m k"]
+) -> tuple[Float[Array, "T d k"], Float[Array, "d k"], Float[Array, "T m k"]]:
+    """For innovations `v`, the log-likelihood's gradients in each bₜ, in the mean, and in −y."""
+    weighted = product(steps.precision, v)
+    pull = product(system.H.mT, weighted)
+    r, first = recur(links(system, steps).mT, pull, jnp.zeros_like(pull[0]), reverse=True)
+    return r, first, weighted - product(product(system.A, steps.gain).mT, r)
+
+
+def curvatures(
+    system: System, steps: Steps
+) -> tuple[Float[Array, "T d d"], Float[Array, "d d"], Float[Array, "T m m"]]:
+    """The covariances of the three `scores`. The last is the block diagonal of Cov(y)⁻¹."""
+    pull, push = product(system.H.mT, steps.precision, system.H), product(system.A, steps.gain)
+    start = jnp.zeros_like(pull[0])
+    N, first = recur(links(system, steps).mT, pull, start, reverse=True, two_sided=True)
+    return N, first, steps.precision + product(push.mT, N, push)
+
+
+def logdet_gradient(system: System, steps: Steps) -> System:
+    """The gradient of log det Cov(y) in each part of the system, at each time."""
+    N, first, D = curvatures(system, steps)
+    in_A = product(N, product(system.A, steps.cov))
+    in_H = steps.gain.mT - product(product(system.A, steps.gain).mT, in_A)
+    zero = jnp.zeros_like(system.mean)
+    return System(2 * in_A, zero[None], N, 2 * in_H, D, zero, first)
+
+
+def inner(gradient: System, change: System) -> Float[Array, ""]:
+    """The sum of the products of all the entries of two systems."""
+    return total((a * b).sum() for a, b in zip(gradient, change, strict=True))
+
+
+def _likelihood_change(system: System, steps: Steps, d: System, dy: Array) -> Float[Array, ""]:
+    r, first, u = scores(system, steps, steps.innovation)
+    x = (steps.mean + product(steps.cov, product(system.A.mT, r))).mT
+    fit = System(r * x, r, r * r.mT / 2, u * x, u * u.mT / 2, first, first * first.T / 2)
+    both = (a - b / 2 for a, b in zip(fit, logdet_gradient(system, steps), strict=True))
+    return inner(System(*both), d) - (u * dy).sum()
+
+
+def log_evidence(series: Series, known: Sweep | None = None) -> Float[Array, ""]:
+    """log p(y). Without a `known` sweep, only a derivative makes it store the steps."""
+    white = (known or series.sweep()).white
+    terms = -0.5 * white.innovation[..., 0] ** 2 - jnp.log(white.pivots)
+    seen = True if series.mask is None else series.mask[..., 0]
+    value = jnp.where(seen, terms - 0.5 * LOG_2PI, 0).sum()
+
+    def rule(at: tuple[Array, Series, Steps | None], moving: tuple[Array, Series, None]) -> Array:
+        (_, series, steps), change = at, moving[1]
+        steps = differentiable(series.system, series.y, steps or series.sweep().steps)
+        return _likelihood_change(series.system, steps, change.system, change.y)
+
+    at = value, series, known and known.steps
+    return nan_unless(jnp.isfinite(value), implicit(lambda at: at[0], rule, at))

@@ -1,0 +1,263 @@
+"""The model as users write it, and its conversion to a `Series`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float
+
+from .._kernels.arrays import TINY, safe_sqrt, sym
+from .._kernels.derivatives import frozen
+from .._kernels.triangles import semidefinite_roots
+from .._operators.arguments import ArrayLike, as_float, numeric, promote, shaped
+from .._operators.base import DIAGONAL, OperatorLike, as_operator
+from ._filter import Series
+from ._sweep import System
+
+_DYNAMICS = "transition", "process_noise", "state_offset"
+
+
+class StateSpaceModel(eqx.Module):
+    """x₀ ~ N(init_mean, init_cov), xₜ₊₁ ~ N(Aₜxₜ + bₜ, Qₜ) and yₜ ~ N(Hₜxₜ + cₜ, Rₜ).
+
+    There are d states and m outputs. The prior is on x₀, the state that y₀ observes.
+
+    Args:
+        transition: A, of shape (d, d), or a scalar for one state.
+        process_noise: Q: a variance, d variances, or a (d, d) covariance.
+        obs_model: H, of shape (m, d), or (d,) for one output.
+        obs_noise: R: a variance, m variances, or an (m, m) covariance. Only with variances is
+            the cost linear in m.
+        init_mean: Shape (d,), or a scalar.
+        init_cov: A variance, d variances, or a (d, d) covariance.
+        state_offset: b, of shape (d,), or a scalar. For control inputs, pass `u @ B.T`.
+        obs_offset: c, of shape (m,), or a scalar.
+
+    A part that varies over time has a leading axis of length T. For A, Q and b that may be
+    T − 1, since entry t leads from xₜ to xₜ₊₁. A square `process_noise` or `obs_noise` is always
+    one covariance. Covariances may be singular, and are read as their symmetric parts.
+
+    It is a pytree whose leaves keep the shapes that they were given.
+
+    Example:
+        >>> from gaussx import ssm
+        >>> trend = ssm.StateSpaceModel([[1, 1], [0, 1]], [0, 0.1], [1, 0], 0.5, 0, 1e7)
+        >>> print(ssm.kalman_filter(trend, [1, 3, 5]).means[-1].round(4))
+        [5. 2.]
+    """
+
+    transition: Float[Array, "..."]
+    process_noise: Float[Array, "..."]
+    obs_model: Float[Array, "..."]
+    obs_noise: Float[Array, "..."]
+    init_mean: Float[Array, "..."]
+    init_cov: Float[Array, "..."]
+    state_offset: Float[Array, "..."]
+    obs_offset: Float[Array, "..."]
+
+    def __init__(
+        self,
+        transition: OperatorLike,
+        process_noise: OperatorLike,
+        obs_model: OperatorLike,
+        obs_noise: OperatorLike,
+        init_mean: ArrayLike,
+        init_cov: OperatorLike,
+        state_offset: ArrayLike = 0.0,
+        obs_offset: ArrayLike = 0.0,
+    ):
+        self.transition = _as_array(transition, "transition")
+        self.process_noise = _as_array(process_noise, "process_noise", variances=True)
+        self.obs_model = _as_array(obs_model, "obs_model")
+        self.obs_noise = _as_array(obs_noise, "obs_noise", variances=True)
+        self.init_mean = as_float(init_mean, "init_mean")
+        self.init_cov = _as_array(init_cov, "init_cov", variances=True)
+        self.state_offset = as_float(state_offset, "state_offset")
+        self.obs_offset = as_float(obs_offset, "obs_offset")
+        _forms(self)
+
+
+def _as_array(part: Any, name: str, variances: bool = False) -> Array:
+    if not isinstance(part, lx.AbstractLinearOperator):
+        return as_float(part, name)
+    op = as_operator(part, name)
+    return op.main_diagonal() if variances and op.tags >= DIAGONAL else op.as_matrix()
+
+
+def sizes(model: StateSpaceModel) -> tuple[int, int]:
+    """The numbers of states and of outputs."""
+    A, H = model.transition, model.obs_model
+    return A.shape[-1] if A.ndim > 1 else 1, H.shape[-2] if H.ndim > 1 else 1
+
+
+def _forms(model: StateSpaceModel) -> dict[str, tuple[bool, tuple[int, ...]]]:
+    """For each part: whether it varies over time, and its full shape at one time."""
+    d, m = sizes(model)
+    if min(d, m) == 0:
+        raise ValueError(f"`obs_model` needs a state and an output, got {d} and {m}.")
+
+    def vector(n: int) -> dict[tuple[int | str, ...], tuple[int, ...]]:
+        return dict.fromkeys([(), (n,), ("T", n), *([("T",)] if n == 1 else [])], (n,))
+
+    def matrix(rows: int) -> dict[tuple[int | str, ...], tuple[int, ...]]:
+        return dict.fromkeys(
+            [(rows, d), ("T", rows, d), *([()] if rows == d == 1 else [])], (rows, d)
+        )
+
+    def noise(n: int) -> dict[tuple[int | str, ...], tuple[int, ...]]:
+        return {(n, n): (n, n), ("T", n, n): (n, n)} | vector(n)
+
+    allowed = {
+        "transition": matrix(d) | ({("T",): (1, 1)} if d == 1 else {}),
+        "process_noise": noise(d),
+        "obs_model": matrix(m) | ({(d,): (1, d)} if m == 1 else {}),
+        "obs_noise": noise(m),
+        "init_mean": {(): (d,), (d,): (d,)},
+        "init_cov": {(): (d,), (d,): (d,), (d, d): (d, d)},
+        "state_offset": vector(d),
+        "obs_offset": vector(m),
+    }
+    forms = {}
+    for name, shapes in allowed.items():
+        shape = shaped(getattr(model, name), name, *shapes).shape
+        varies = shape not in shapes
+        forms[name] = varies, shapes[("T", *shape[1:]) if varies else shape]
+    return forms
+
+
+def parts(model: StateSpaceModel, count: int, what: str) -> dict[str, Array]:
+    """Each part in its full shape, behind a time axis of length `count`, or 1 if it is constant."""
+    result = {}
+    for name, (varies, shape) in _forms(model).items():
+        part = getattr(model, name)
+        lengths = (count, count - 1) if name in _DYNAMICS else (count,)
+        if varies and len(part) not in lengths:
+            raise ValueError(
+                f"`{name}` has shape {part.shape}, so it varies over {len(part)} steps, but "
+                f"{what} {count}."
+            )
+        if not varies:
+            part = (part.reshape(shape) if part.ndim else jnp.broadcast_to(part, shape))[None]
+        elif name in _DYNAMICS:  # The step out of the last state reaches no result.
+            part = part[: count - 1].reshape(count - 1, *shape)
+            last = (
+                jnp.eye(shape[0], dtype=part.dtype)
+                if len(shape) == 2
+                else jnp.ones_like(part, shape=shape)
+            )
+            part = jnp.concatenate([part, last[None]])
+        result[name] = part.reshape(len(part), *shape)
+    return result
+
+
+def as_data(model: StateSpaceModel, y: Any, mask: Any) -> tuple[Any, Any]:
+    """`y` and `mask` as arrays, with their shapes checked, and their values if those are known."""
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError(f"`model` must be a StateSpaceModel, got {type(model).__name__}.")
+    y, m = numeric(y, "y"), sizes(model)[1]
+    if y.ndim == 0 or y.shape[1:] not in [(m,), *([()] if m == 1 else [])] or len(y) == 0:
+        raise ValueError(
+            f"`y` must have shape (T, {m}){' or (T,)' if m == 1 else ''} with T ≥ 1, since "
+            f"`obs_model` has shape {model.obs_model.shape}; got {y.shape}."
+        )
+    if mask is not None:
+        mask = numeric(mask, "mask")
+        if mask.dtype != bool:
+            raise TypeError(f"`mask` must be boolean, True where observed; got dtype {mask.dtype}.")
+        if mask.shape not in (y.shape[:1], (len(y), m)):
+            raise ValueError(
+                f"`mask` must have shape ({len(y)},) or ({len(y)}, {m}), got {mask.shape}."
+            )
+    if not isinstance(y, Tracer) and not isinstance(mask, Tracer):
+        bad = ~np.isfinite(np.asarray(y)).reshape(len(y), m)
+        bad = bad if mask is None else bad & np.asarray(mask).reshape(len(y), -1)
+        if bad.any():
+            raise ValueError(
+                f"`y` is not finite at step {np.argwhere(bad)[0, 0]}. For missing values, pass "
+                "`mask=np.isfinite(y)`."
+            )
+    return y, mask
+
+
+def as_matrices(covs: Float[Array, "N n"] | Float[Array, "N n n"]) -> Float[Array, "N n n"]:
+    """Covariances, from themselves or from variances."""
+    if covs.ndim == 3:
+        return sym(covs)
+    return jnp.where(jnp.eye(covs.shape[1], dtype=bool)[None], covs[:, None], 0)
+
+
+def as_roots(covs: Float[Array, "N n"] | Float[Array, "N n n"]) -> Float[Array, "N n n"]:
+    """Their roots."""
+    if covs.ndim == 3 and covs.shape[1] > 1:
+        return semidefinite_roots(sym(covs))
+    return as_matrices(safe_sqrt(covs.reshape(covs.shape[:2])))
+
+
+def as_series(
+    model: StateSpaceModel, y: Any, mask: Any, ahead: int = 0, moving_roots: bool = False
+) -> tuple[Series, int]:
+    """The series, with `ahead` missing steps added, and how many steps it takes for each of y's.
+
+    Many outputs with independent noise are taken a few at a time, in steps between which the
+    state stands still. That makes the cost linear in their number.
+    """
+    model, y = promote((model, as_float(y, "y")))
+    (d, m), count = sizes(model), len(y) + ahead
+    given = parts(model, count, "`y` and `steps` make" if ahead else "`y` has")
+    few = TINY // 2 if d <= TINY else max(d, 2 * TINY)
+    groups = -(-m // few) if given["obs_noise"].ndim == 2 else 1
+    width = -(-m // groups)
+
+    def grouped(x: Array) -> Array:
+        if groups == 1:
+            return x
+        padding = [(0, 0), (0, groups * width - m)] + [(0, 0)] * (x.ndim - 2)
+        x = jnp.broadcast_to(jnp.pad(x, padding), (count, groups * width, *x.shape[2:]))
+        return x.reshape(count * groups, width, *x.shape[2:])
+
+    def paused(x: Array, still: Array | float) -> Array:
+        if groups == 1:
+            return x
+        moves = (jnp.arange(groups) == groups - 1)[None, :, None, None]
+        x = jnp.where(moves, x[:, None], still)
+        return jnp.broadcast_to(x, (count, *x.shape[1:])).reshape(count * groups, *x.shape[2:])
+
+    y, H, R = y.reshape(len(y), m), given["obs_model"], given["obs_noise"]
+    seen: Bool[Array, "T m"] | None = None
+    if mask is not None or ahead or groups * width > m:
+        seen = jnp.ones(y.shape, bool) if mask is None else mask.reshape(len(y), -1)
+        seen = jnp.pad(jnp.broadcast_to(seen, y.shape), ((0, ahead), (0, 0)))
+    y = jnp.pad(y, ((0, ahead), (0, 0))) - given["obs_offset"]
+    if seen is not None:
+        y, (H, R) = jnp.where(seen, y, 0), _without_missing(H, R, seen)
+        seen = grouped(seen)[..., None]
+
+    def system(noise: Callable[[Array], Array], hold: Callable[[Array], Array]) -> System:
+        return System(
+            paused(given["transition"], jnp.eye(d, dtype=y.dtype)[None, None]),
+            paused(given["state_offset"][..., None], 0),
+            paused(noise(hold(given["process_noise"])), 0),
+            grouped(H),
+            noise(grouped(hold(R))),
+            given["init_mean"].T,
+            noise(hold(given["init_cov"]))[0],
+        )
+
+    roots = system(as_roots, (lambda x: x) if moving_roots else frozen)
+    return Series(system(as_matrices, lambda x: x), roots, grouped(y)[..., None], seen), groups
+
+
+def _without_missing(H: Array, R: Array, seen: Bool[Array, "T m"]) -> tuple[Array, Array]:
+    """Parts that vary over time may be NaN where their output is missing."""
+    if len(H) == len(seen):
+        H = jnp.where(seen[..., None], H, 0)
+    if len(R) == len(seen) and R.ndim == 2:
+        R = jnp.where(seen, R, 1)
+    elif len(R) == len(seen):
+        eye = jnp.eye(R.shape[1], dtype=R.dtype)
+        R = jnp.where(seen[:, None] & seen[..., None], R, eye[None])
+    return H, R

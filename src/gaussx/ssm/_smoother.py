@@ -1,0 +1,103 @@
+"""The backward pass: smoothed moments and draws.
+
+Values come from a recurrence on the whitened states, whose links cannot amplify an error and
+whose covariances only add. Derivatives come from the equal formulas in the scores.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._kernels.arrays import sym
+from .._kernels.chain import recur
+from .._kernels.derivatives import frozen, implicit
+from .._kernels.loops import product
+from .._kernels.triangles import gram
+from ._filter import Series, curvatures, differentiable, links, scores
+from ._sweep import Steps, Sweep, System
+
+T = TypeVar("T")
+
+
+def _with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
+    """`value`, which equals `formula(*args)` but is more accurate."""
+    return implicit(lambda at: at[0], lambda _, moving: formula(*moving[1]), (value, args))
+
+
+def _ahead(system: System, cov: Float[Array, "T d d"]) -> Float[Array, "T d d"]:
+    return sym(product(system.A, cov, system.A.mT)) + system.Q
+
+
+class Posterior(NamedTuple):
+    """A filtered series."""
+
+    system: System
+    steps: Steps
+    sweep: Sweep
+
+    @classmethod
+    def of(cls, series: Series, backward: bool) -> "Posterior":
+        sweep = series.sweep(backward)
+        return cls(series.system, differentiable(series.system, series.y, sweep.steps), sweep)
+
+    def predictions(self) -> tuple[Float[Array, "T d 1"], Float[Array, "T d d"]]:
+        """The moments of each state, given the data before it."""
+        system, steps, fixed = self.system, self.steps, frozen(self.system)
+        means = product(system.A, steps.mean) + system.b
+        covs = gram(product(fixed.A, self.sweep.white.root)) + fixed.Q
+        covs = _with_derivative_of(_ahead, covs, system, steps.cov)
+        return (
+            jnp.concatenate([system.mean[None], means[:-1]]),
+            jnp.concatenate([system.cov[None], covs[:-1]]),
+        )
+
+    def hindsight(self, v: Float[Array, "T m k"]) -> Float[Array, "T d k"]:
+        """What the later of the innovations `v` add to each filtered mean."""
+
+        def formula(system: System, steps: Steps, v: Array) -> Array:
+            return product(steps.cov, product(system.A.mT, scores(system, steps, v)[0]))
+
+        assert (back := self.sweep.backward) is not None
+        pull = product(back.gain, frozen(v))
+        z = recur(back.link, pull, jnp.zeros_like(pull[0]), reverse=True)[0]
+        value = product(self.sweep.white.root, z)
+        return _with_derivative_of(formula, value, self.system, self.steps, v)
+
+    def means(self) -> Float[Array, "T d 1"]:
+        """E[xₜ], given all the data."""
+        return self.steps.mean + self.hindsight(self.steps.innovation)
+
+    def covariances(self) -> tuple[Float[Array, "T d d"], Float[Array, "T-1 d d"]]:
+        """Cov(xₜ) and Cov(xₜ, xₜ₊₁), given all the data."""
+
+        def formula(system: System, steps: Steps) -> tuple[Array, Array]:
+            cross = product(steps.cov, system.A.mT)
+            weighted = product(cross, curvatures(system, steps)[0])
+            lagged = cross - product(weighted, _ahead(system, steps.cov))
+            return steps.cov - sym(product(weighted, cross.mT)), lagged[:-1]
+
+        assert (back := self.sweep.backward) is not None
+        root = self.sweep.white.root
+        eye = jnp.eye(root.shape[1], dtype=root.dtype)
+        half = product(recur(back.link, back.cov, eye, reverse=True, two_sided=True)[0], root.mT)
+        covs = sym(product(root, half))
+        # A variance that later data remove entirely may come out a rounding error below zero.
+        covs = jnp.where((eye == 1)[None] & (covs < 0), 0, covs)
+        lagged = product(root[:-1], back.link[1:], half[1:])
+        return _with_derivative_of(formula, (covs, lagged), self.system, self.steps)
+
+    def draws(
+        self, roots: System, state_noise: Float[Array, "T d k"], noise: Float[Array, "T m k"]
+    ) -> Float[Array, "T d k"]:
+        """Draws of all the states from white noise: the mean, plus a simulated smoother's error.
+
+        Only errors are simulated. They stay small, where draws from the prior might overflow.
+        """
+        system, K = self.system, self.steps.gain
+        noise, start = product(roots.R, noise), product(roots.cov, state_noise[-1])
+        kicks = product(roots.Q, state_noise) - product(system.A, product(K, noise))
+        errors = recur(links(system, self.steps), kicks, start)[0]
+        v = product(system.H, errors) + noise
+        return self.steps.mean + errors - product(K, v) + self.hindsight(self.steps.innovation - v)
