@@ -46,7 +46,9 @@ def tdot(a: Float[Array, "n m"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
 
 def weighted_gram(U: Float[Array, "n k"], weights: Float[Array, " n"]) -> Float[Array, "k k"]:
     """Uᵀ diag(weights) U."""
-    rows = max(2**18 // max(U.shape[1], 1), 4 * U.shape[1])
+    # Slicing the rows would gather a sharded array, so each device's share is sliced by itself.
+    shares = math.gcd(len(U), jax.typeof(U).sharding.mesh.size or jax.device_count())
+    rows = max(2**18 // max(U.shape[1] * shares, 1), 4 * U.shape[1])
 
     def whole(U: Array, weights: Array) -> Array:
         return dot((weights[:, None] * U).T, U)
@@ -60,11 +62,15 @@ def weighted_gram(U: Float[Array, "n k"], weights: Float[Array, " n"]) -> Float[
         count = len(U) // rows
         return lax.fori_loop(0, count, add, whole(U[count * rows :], weights[count * rows :]))
 
-    # A CPU spends longer on an n×k temporary than on the product. But slicing rows would
-    # gather an array that is sharded across devices.
-    if len(U) < 2 * rows or jax.device_count() > 1:
+    def by_shares(U: Array, weights: Array) -> Array:
+        parts = U.reshape(shares, len(U) // shares, U.shape[1]), weights.reshape(shares, -1)
+        return jax.vmap(in_cache)(*parts).sum(0)
+
+    if len(U) < 2 * rows * shares:
         return whole(U, weights)
-    return lax.platform_dependent(U, weights, cpu=in_cache, default=whole)
+    # A CPU spends longer on an n×k temporary than on the product.
+    cpu = in_cache if shares == 1 else by_shares
+    return lax.platform_dependent(U, weights, cpu=cpu, default=whole)
 
 
 def sym(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
@@ -149,8 +155,12 @@ def mend_cancellation(
         return variance
     kept = jnp.where(scale == 0, 1, abs(plain / frozen(scale)))
 
+    def take_worst(left: Array, _: None) -> tuple[Array, Array]:
+        worst = left.argmin()
+        return jnp.where(jnp.arange(len(left)) == worst, jnp.inf, left), worst
+
     def careful() -> Array:
-        worst = lax.top_k(-kept, count)[1]
+        worst = lax.scan(take_worst, kept, length=count)[1]  # `top_k` would gather sharded rows.
         return plain.at[worst].set(quadratic(unit_columns(len(kept), worst, kept.dtype)))
 
     mended = rarely((kept < epsilon(plain) ** 0.25).any(), careful, lambda: plain)
