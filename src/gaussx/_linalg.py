@@ -8,6 +8,8 @@ from jaxtyping import Array, Float
 
 from ._factor.base import Factorization
 from ._factor.inverse import invert
+from ._factor.iterative.factor import Krylov
+from ._factor.iterative.method import Iterative
 from ._factor.sparse.factor import OneTriangleError
 from ._factor.square_roots import cholesky_of, sqrt_of
 from ._factor.table import factor
@@ -21,20 +23,30 @@ from ._operators.normalise import diagonal, normalise
 from ._operators.symmetry import negligible, skew
 
 
-@compiled
-def factorize(op: OperatorLike) -> Factorization:
+def factorize(op: OperatorLike, method: Iterative | None = None) -> Factorization:
     """Factorise the symmetric part of `op`, which is expected to be positive definite.
 
     Pass the result wherever an operator goes, to pay for the factorisation once. If `op` is
     not positive definite, `ok` is False, and solves and determinants through it are NaN.
     `explain` gives the algorithm and its cost.
 
+    By default it is exact. With `method=Iterative(key)` it uses only products with `op`, and so
+    does everything that is computed from the result.
+
     Example:
         >>> F = gaussx.factorize([[2, 1], [1, 2]])
         >>> print(gaussx.solve(F, [3, 3]), f"{gaussx.logdet(F):.4f}")
         [1. 1.] 1.0986
     """
-    return factor(promote(as_square(op, "op")), True)
+    if method is not None and not isinstance(method, Iterative):
+        raise TypeError(f"`method` must be None or gaussx.Iterative(key), got {method!r}.")
+    return _factorize(traceable(op, "op"), method)
+
+
+@jax.jit
+def _factorize(op: OperatorLike, method: Iterative | None) -> Factorization:
+    op = promote(as_square(op, "op"))
+    return factor(op, True) if method is None else Krylov.of(op, method)
 
 
 @compiled

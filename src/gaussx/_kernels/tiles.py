@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from .arrays import dot
 Tile = Callable[[Array, Array], Array]
 """The entries between two sets of points."""
 
-SIDE = 256
+SIDE = 512
 """The side of a tile that fits a CPU's cache."""
 STRIP = 2**24
 """The entries in a strip of whole columns: enough to fill an accelerator."""
@@ -25,7 +26,7 @@ def tiled_product(
     """tile(X, Z) @ v, in memory linear in n + m. If `symmetric`, Z is X."""
 
     def strips(X: Array, Z: Array, v: Array) -> Array:
-        return _by_columns(tile, X, Z, v, max(8, min(STRIP // len(X), 8 * SIDE)))
+        return _by_columns(tile, X, Z, v, max(8, min(STRIP // len(X), 4 * SIDE)))
 
     if len(X) * len(Z) <= SIDE**2:
         return dot(tile(X, replicated(Z)), replicated(v))
@@ -44,6 +45,22 @@ def replicated(x: Array) -> Array:
     return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
+def _scan(step: Callable[..., Any], start: Any, points: Any, others: Any) -> Any:
+    """`lax.scan` of `step(carry, points[i], others[i])`, with the points fetched a step early.
+
+    XLA would otherwise fuse their slice into the tile, and then not vectorise it.
+    """
+
+    def body(state: Any, xs: Any) -> Any:
+        carry, output = step(*state, xs[1])
+        return (carry, xs[0]), output
+
+    first = jax.tree.map(lambda x: x[0], points)
+    following = jax.tree.map(lambda x: jnp.roll(x, -1, 0), points)
+    (carry, _), outputs = lax.scan(body, (start, first), (following, others))
+    return carry, outputs
+
+
 def _by_columns(tile: Tile, X: Array, Z: Array, v: Array, width: int) -> Array:
     """Strips of all the rows, so that each device computes the rows that it holds."""
 
@@ -55,7 +72,9 @@ def _by_columns(tile: Tile, X: Array, Z: Array, v: Array, width: int) -> Array:
     first = (len(Z) - 1) % width + 1
     rest = [x[first:].reshape((len(x) - first) // width, width, *x.shape[1:]) for x in (Z, v)]
     start = strip(Z[:first], v[:first])
-    return lax.scan(lambda total, xs: (total + strip(*xs), None), start, rest)[0]
+    if first == len(Z):
+        return start
+    return _scan(lambda total, *xs: (total + strip(*xs), None), start, *rest)[0]
 
 
 def _cut(x: Array, count: int, mode: str) -> Array:
@@ -68,8 +87,8 @@ def _cut(x: Array, count: int, mode: str) -> Array:
 def _by_rows(tile: Tile, X: Array, Z: Array, v: Array) -> Array:
     pieces = _cut(X, -(-len(X) // max(SIDE, SIDE**2 // len(Z))), "edge")
     width = max(SIDE, SIDE**2 // pieces.shape[1])
-    rows = jax.checkpoint(lambda points: _by_columns(tile, points, Z, v, width))
-    return lax.collapse(lax.map(rows, pieces), 0, 2)[: len(X)]
+    rows = jax.checkpoint(lambda _, points, __: (None, _by_columns(tile, points, Z, v, width)))
+    return lax.collapse(_scan(rows, None, pieces, None)[1], 0, 2)[: len(X)]
 
 
 def _by_pairs(tile: Tile, X: Array, _: Array, v: Array) -> Array:
@@ -79,14 +98,14 @@ def _by_pairs(tile: Tile, X: Array, _: Array, v: Array) -> Array:
     points, weights = _cut(X, count, "edge"), _cut(v, count, "constant")
 
     @jax.checkpoint
-    def pair(xs: tuple[Array, ...]) -> tuple[Array, Array]:
-        entries = tile(xs[0], xs[1])
-        return dot(entries, xs[3]), dot(xs[2].T, entries)
+    def pair(_: None, points: tuple[Array, Array], weights: tuple[Array, Array]) -> Any:
+        entries = tile(*points)
+        return None, (dot(entries, weights[1]), dot(weights[0].T, entries))
 
     @jax.checkpoint
     def band(shift: Array) -> Array:
-        ahead = [jnp.roll(x, -shift, 0) for x in (points, weights)]
-        here, there = lax.map(pair, (points, ahead[0], weights, ahead[1]))
+        pairs = [(x, jnp.roll(x, -shift, 0)) for x in (points, weights)]
+        here, there = _scan(pair, None, *pairs)[1]
         return (here + jnp.roll(there.mT, shift, 0)) / jnp.where(shift, 1, 2).astype(v.dtype)
 
     shifts = jnp.arange(count // 2 + 1)

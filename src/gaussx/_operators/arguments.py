@@ -25,7 +25,8 @@ def check_dense(size: int, what: str, hint: str = "") -> None:
     if size > DENSE_LIMIT:
         raise TooLargeError(
             f"No structured rule covers {what}, and its size {size:,} is above the limit of "
-            f"{DENSE_LIMIT:,} for a dense step. {hint}Pass op.as_matrix() to go dense on purpose. "
+            f"{DENSE_LIMIT:,} for a dense step. {hint}Pass op.as_matrix() to go dense on purpose, "
+            "or gaussx.factorize(op, method=gaussx.Iterative(key)) to solve by products alone. "
             "gaussx.explain(op) shows which rules apply."
         )
 

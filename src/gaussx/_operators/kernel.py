@@ -13,6 +13,7 @@ from .._kernels.pairwise import Program
 from .._kernels.tiles import replicated, tiled_product
 from .arguments import ArrayLike, as_float, unbatched
 from .base import SYMMETRIC, Operator, Tags
+from .weighted import Weighted
 
 
 class KernelOperator(Operator):
@@ -134,6 +135,15 @@ class KernelOperator(Operator):
     def submatrix(self, idx: Int[Array, " r"]) -> Operator:
         X, Z = jax.tree.map(lambda points: replicated(points)[idx], (self.X, self.Z))
         return self._with(X=X, Z=Z)
+
+    def rescaled(self, scales: Float[Array, " n"]) -> Operator:
+        def kept(points: Array) -> Array:  # A masked point may be NaN, so another stands in.
+            masked = (scales == 0).reshape(len(points), *[1] * (points.ndim - 1))
+            other = jnp.where(masked.all(), 0, points[jnp.argmax(scales != 0)][None])
+            return jnp.where(masked, other, points)
+
+        X, Z = jax.tree.map(kept, (self.X, self.Z)) if len(scales) else (self.X, self.Z)
+        return Weighted(self._with(X=X, Z=Z), scales)
 
 
 def _points(X: ArrayLike, name: str) -> Float[Array, "n ..."]:

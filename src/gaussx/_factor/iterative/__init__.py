@@ -1,0 +1,1 @@
+"""Conjugate gradients and Lanczos quadrature, for any operator, when they are asked for."""
