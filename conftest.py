@@ -4,6 +4,7 @@ import os
 
 # Compiling takes most of the suite's time, and machine-code optimisation is most of that.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share one GPU.
 
 import jax
 import jax.numpy as jnp

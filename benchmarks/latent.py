@@ -11,7 +11,13 @@ import scipy.sparse as sp
 from scipy.spatial import Delaunay
 
 import gaussx
-from gaussx.observations import Bernoulli, ExponentialFamily, Poisson
+from gaussx.observations import (
+    AutoDiffObservationModel,
+    Bernoulli,
+    ExponentialFamily,
+    Poisson,
+    loghessian,
+)
 
 from .contenders import jax_gradient, jitted, on_host
 from .harness import Peer, Workload, gradient_key
@@ -35,7 +41,9 @@ def sparse(graph, size: int, gradient: bool, target: float) -> Workload:
     n, upper = Q.shape[0], sp.triu(Q, format="csr").tocoo()
     pattern = gaussx.Sparse.from_scipy(Q).pattern
     number = sp.csr_array((np.arange(upper.nnz), upper.coords))
-    source = number[np.minimum(pattern.rows, pattern.columns), np.maximum(pattern.rows, pattern.columns)]
+    source = number[
+        np.minimum(pattern.rows, pattern.columns), np.maximum(pattern.rows, pattern.columns)
+    ]
 
     def ours(values, y, source):
         value = gaussx.log_marginal_likelihood(0.0, gaussx.Sparse(pattern, values[source]), y)
@@ -136,6 +144,17 @@ def marginal_variances(side: int) -> Workload:
     )
 
 
+def banded_hessian(n: int) -> Workload:
+    """Its compile time includes finding the pattern and colouring it."""
+
+    def ours(x, weight):
+        model = AutoDiffObservationModel(lambda x: -weight * jnp.cosh(jnp.diff(x, 2)), n)
+        return {"value": loghessian(x, model()).values}
+
+    inputs = {"x": np.random.default_rng(0).normal(size=n), "weight": np.array(0.5)}
+    return Workload(f"Five-band Hessian of a function, n = {n:,}, value only", inputs, jitted(ours))
+
+
 ROWS = {
     "grid_value": (partial(sparse, grid, gradient=False, target=1 / 1.3), 300, 20),
     "grid": (partial(sparse, grid, gradient=True, target=5), 300, 20),
@@ -143,5 +162,6 @@ ROWS = {
     "mesh": (partial(sparse, mesh, gradient=True, target=3.5), 40_000, 400),
     "million": (marginal_variances, 1000, 20),
     "classifier": (classifier, 2000, 100),
+    "banded": (banded_hessian, 100_000, 100),
     "poisson": (poisson_field, 300, 20),
 }

@@ -189,3 +189,13 @@ def test_triangular_matrices():
         assert "triangular" in gx.explain(op)
         assert_allclose(gx.solve(op.T, Y), np.linalg.solve(L.T, Y), atol=1e-12)
         assert_allclose(gx.logdet(op), np.linalg.slogdet(L)[1], rtol=1e-12)
+
+
+def test_the_gradient_of_diag_inv_beside_a_tiny_diagonal_entry():
+    U, d = np.random.default_rng(0).normal(size=(40, 3)), np.r_[1e-9, np.ones(39)]
+
+    def total(d):
+        return gx.diag_inv(gx.LowRankUpdate(lx.DiagonalLinearOperator(d), U)).sum()
+
+    Z = np.linalg.inv(np.diag(d) + U @ U.T)
+    assert_allclose(jax.jit(jax.grad(total))(d), -(Z * Z).sum(0), rtol=1e-10)

@@ -181,6 +181,15 @@ def test_a_gaussian_likelihood_is_exact_in_one_step():
     assert_allclose(fit.posterior.mean, y - 1e-10 * np.linalg.solve(K, y - 1), atol=1e-13)
 
 
+def test_uniform_noise_keeps_a_large_kronecker_prior():
+    K, y = gx.Kronecker(*[rbf(1.0, np.linspace(0, 9, 100))] * 2), np.sin(np.arange(10_000))
+    fit = gx.laplace(MVN(0, K), ExponentialFamily(obs.Normal)(y, sigma=0.5))
+    values, vectors = np.linalg.eigh(K.factors[0].as_matrix())
+    sd = np.sqrt(np.outer(values, values) + 0.25)
+    expected = stats.norm.logpdf(vectors.T @ y.reshape(100, 100) @ vectors, scale=sd).sum()
+    assert_allclose(fit.log_marginal_likelihood, expected, rtol=1e-11)
+
+
 def test_student_t_with_outliers():
     y = np.sin(2 * T) + 6 * (np.arange(N) % 9 == 4)
     fit = gx.laplace(MVN(0, rbf(0.7)), ExponentialFamily(obs.StudentT)(y, sigma=0.2, nu=3))

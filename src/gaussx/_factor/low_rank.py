@@ -1,6 +1,8 @@
 """Low rank on top of any structure, by the Woodbury identity."""
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._kernels.arrays import (
@@ -13,6 +15,7 @@ from .._kernels.arrays import (
     safe_sqrt,
     sym,
     tdot,
+    unit_columns,
 )
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen, implicit
@@ -92,10 +95,32 @@ class Woodbury(Factorization):
     def inverse_matrix(self) -> Float[Array, "n n"]:
         return self.apply_inverse(jnp.eye(self.shape[0], dtype=self.dtype))
 
+    def _plain_inverse_diagonal(self) -> Float[Array, " n"]:
+        return self.base.inverse_diagonal() + self._correction().main_diagonal()
+
     def inverse_diagonal(self) -> Float[Array, " n"]:
-        scale = self.base.inverse_diagonal()
-        difference = scale + self._correction().main_diagonal()
-        return mend_cancellation(difference, scale, self.outer.rank, frozen(self).mahalanobis)
+        scale, plain, rank = (
+            self.base.inverse_diagonal(),
+            self._plain_inverse_diagonal(),
+            self.outer.rank,
+        )
+        if not (self.definite and isinstance(self.base, Elementwise)):
+            return mend_cancellation(plain, scale, rank, frozen(self).mahalanobis)
+        kept = frozen(abs(plain / scale))
+
+        def rebased() -> Array:
+            # At most k entries of the base can be too small. Raising those, and taking the raise
+            # off again as k more columns, mends the derivatives as well as the values.
+            worst = lax.top_k(-kept, rank)[1]
+            raises = frozen(self).main_diagonal()[worst]
+            base = Diagonal(self.base.main_diagonal().at[worst].add(raises), len(kept))
+            F = factor(
+                Sum(base, self.outer, Outer(unit_columns(len(kept), worst, kept.dtype), -raises)),
+                True,
+            )
+            return F._plain_inverse_diagonal() if isinstance(F, Woodbury) else F.inverse_diagonal()
+
+        return rarely((kept < epsilon(kept) ** 0.25).any(), jax.checkpoint(rebased), lambda: plain)
 
     def cholesky(self) -> Operator | None:
         if isinstance(self.base, Elementwise):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._kernels.arrays import total
 from .._kernels.derivatives import frozen
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, float_type, numeric, promote, shaped
 from .._operators.base import Operator
 from .._operators.diagonal import Diagonal
@@ -185,6 +186,7 @@ def _check_names(model: ObservationModel, given: dict[str, Any], needed: tuple[s
 
 
 @jax.jit(static_argnums=0)
+@on_any_mesh
 def _run(method: str, x: Array, lik: Likelihood) -> Any:
     return getattr(lik, method)(lik.latent(x))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._kernels.arrays import nan_unless
+from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, as_float, as_mask, float_type, promote, shaped
 from .._operators.base import Operator
 from .._operators.diagonal import Diagonal
@@ -107,7 +108,11 @@ class FamilyLikelihood(Likelihood):
         return self._summed(_first, x)
 
     def loghessian(self, x: Float[Array, " n"]) -> Operator:
-        return Diagonal(self._summed(_second, x), len(x))
+        second = self._summed(_second, x)
+        uniform = self.mask is None and self.indices is None and len(x) and self.quadratic
+        if uniform and not self.family.values["sigma"].ndim:  # Kronecker priors absorb a scalar.
+            return Diagonal(nan_unless(jnp.isfinite(second).all(), second[0]), len(x))
+        return Diagonal(second, len(x))
 
     def curvature(self, x: Float[Array, " n"]) -> Operator:
         if self.concave:
@@ -188,6 +193,7 @@ class FamilyConditional(Conditional):
 
 
 @jax.jit
+@on_any_mesh
 def _log_prob(family: Family, y: Array, eta: Array) -> Array:
     family, y, eta = promote((family, y, eta))
     family, eta = family.restricted(None, y.shape), jnp.broadcast_to(eta, y.shape)
@@ -195,6 +201,7 @@ def _log_prob(family: Family, y: Array, eta: Array) -> Array:
 
 
 @jax.jit(static_argnums=3)
+@on_any_mesh
 def _sample(family: Family, key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
     # A rejection sampler may never finish on parameters that are out of range.
     ok = jnp.broadcast_to(family.valid(eta), shape)
