@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._factor.base import Factorization
+from ._factor.iterative.method import Iterative
 from ._factor.table import register_rule
 from ._gaussian.conditioning import conditional, conditional_variance, schur_complement
 from ._gaussian.density import log_marginal_likelihood
@@ -34,6 +35,7 @@ __all__ = [
     "BlockTriDiag",
     "Factorization",
     "GaussianExpFam",
+    "Iterative",
     "KernelOperator",
     "Kronecker",
     "KroneckerSum",

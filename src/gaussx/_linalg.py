@@ -14,6 +14,7 @@ from ._factor.sparse.factor import OneTriangleError
 from ._factor.square_roots import cholesky_of, sqrt_of
 from ._factor.table import factor
 from ._kernels.arrays import nan_unless, total
+from ._kernels.devices import on_any_mesh
 from ._operators.arguments import ArrayLike, TooLargeError, promote, shaped
 from ._operators.base import Operator, OperatorLike, add_all, as_operator, as_square
 from ._operators.compiled import compiled, traceable
@@ -44,6 +45,7 @@ def factorize(op: OperatorLike, method: Iterative | None = None) -> Factorizatio
 
 
 @jax.jit
+@on_any_mesh
 def _factorize(op: OperatorLike, method: Iterative | None) -> Factorization:
     op = promote(as_square(op, "op"))
     return factor(op, True) if method is None else Krylov.of(op, method)

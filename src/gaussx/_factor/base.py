@@ -15,6 +15,7 @@ from .._operators.alias import Alias
 from .._operators.arguments import check_dense
 from .._operators.base import PSD, Operator, Scaled, Tags, add_all
 from .._operators.congruence import rescale
+from .._operators.method import method_of
 from .._operators.normalise import expand
 
 
@@ -58,6 +59,10 @@ class Factorization(Alias):
     def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
         """bᵀK⁻¹b for each column."""
         return (b * self.apply_inverse(b)).sum(0)
+
+    def mahalanobis_plus_logdet(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
+        """bᵀK⁻¹b + log |det K| for each column. A kind may share work between the two."""
+        return self.mahalanobis(b) + self.log_abs_det()
 
     def gram(self, U: Float[Array, "n k"]) -> Float[Array, "k k"]:
         """UᵀK⁻¹U, for a symmetric K. Its gradient takes one n×k×k product, not two."""
@@ -117,6 +122,11 @@ class Factorization(Alias):
 
     def checked_matrix(self, purpose: str) -> Float[Array, "n n"]:
         """K as a dense matrix, if its size allows."""
+        if method_of(self) is not None:
+            raise ValueError(
+                f"Iterative gives no {purpose}, which would be dense. MultivariateNormal.sample "
+                "needs none. Pass op.as_matrix() to go dense on purpose."
+            )
         check_dense(self.shape[0], f"the {purpose} of this operator")
         return self.as_matrix()
 

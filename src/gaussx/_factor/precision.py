@@ -144,7 +144,7 @@ def _inverted(K: Operator, definite: bool, ok: Array | bool = True) -> Inverted:
     return Inverted(jnp.asarray(ok), inner, definite=definite)
 
 
-def _split(terms: Terms) -> tuple[Operator, Array, Terms] | None:
+def split_inverse(terms: Terms) -> tuple[Operator, Array, Terms] | None:
     """K, c and the terms of M, if the terms are cK⁻¹ + M."""
     for term in terms:
         inverse, c = (term.operator, term.scalar) if isinstance(term, Scaled) else (term, 1.0)
@@ -173,7 +173,7 @@ def _through_lu(K: Operator, c: Array, M: Operator, definite: bool) -> Factoriza
 
 
 def dense_precision_rule(terms: Terms, definite: bool) -> Factorization | None:
-    if (split := _split(terms)) is None or not split[2]:
+    if (split := split_inverse(terms)) is None or not split[2]:
         return None
     K, c, others = split
     outer, rest = split_low_rank(others)
@@ -188,7 +188,7 @@ def dense_precision_rule(terms: Terms, definite: bool) -> Factorization | None:
 
 
 def precision_rule(terms: Terms, definite: bool) -> Factorization | None:
-    if (split := _split(terms)) is None:
+    if (split := split_inverse(terms)) is None:
         return None
     unscaled, c, others = split
     K = unscaled.scaled(1 / c)

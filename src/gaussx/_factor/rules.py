@@ -8,6 +8,7 @@ from .chain import chain_rule
 from .dense import dense_rule, fallback_rule
 from .diagonal import diagonal_rule
 from .eigenbases import spectral_rule
+from .iterative.rule import iterative_rule
 from .kronecker import kronecker_rule, product_rule, scaling_rule
 from .latent import latent_rule
 from .low_rank import low_rank_rule
@@ -55,6 +56,7 @@ def unwrap_rule(terms: Terms, definite: bool) -> Factorization | None:
 RULES.extend(
     [
         reuse_rule,
+        iterative_rule,
         user_rule,
         dense_rule,
         diagonal_rule,

@@ -9,6 +9,7 @@ from .._factor.base import unwrapped
 from .._factor.constrained import holds_inverse
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse, inverse_of
+from .._factor.iterative.updated import iterative_update
 from .._factor.roots import whiten
 from .._factor.table import factor
 from .._kernels.arrays import dot, epsilon, nan_unless, probe, tdot
@@ -69,6 +70,9 @@ def compiled_conditional(
     P = undeclared(K).inverted()
     if P is not None and holds_inverse(P):
         P = None
+    H, exact = Selection(seen, size), Diagonal(jnp.zeros((), loc.dtype), count)
+    if P is None and (own := iterative_update(K, H, exact, residual)) is not None:
+        return loc[rest] + own[0][rest, 0], psd(restrict(own[1], rest).scaled(one))
     if P is None and is_dense(unwrapped(K)):
         cross, prior = K.rows(seen), restrict(K, rest).as_matrix()
         F = Cholesky.of(cross[:, seen])
@@ -83,15 +87,13 @@ def compiled_conditional(
         accurate = abs(G.apply_inverse(G.matmul(x)) - x).max() < epsilon(x) ** 0.25
         P = inverse_of(F).scaled(nan_unless(F.ok & accurate, one))
     if P is not None:
-        pull = P.matmul(Selection(seen, size).T.matmul(residual))[rest]
+        pull = P.matmul(H.T.matmul(residual))[rest]
         posterior = Inverse(standard_form(psd(restrict(P, rest).scaled(one))))
         return loc[rest] - posterior.matmul(pull)[:, 0], posterior
 
     check_dense(count, f"{count:,} observed entries out of {size:,} of this structure")
-    cross, exact = K.rows(seen), Diagonal(jnp.zeros((), loc.dtype), count)
-    mean, joint = observe(
-        loc, K, Selection(seen, size), exact, cross, one * cross[:, seen], residual
-    )
+    cross = K.rows(seen)
+    mean, joint = observe(loc, K, H, exact, cross, one * cross[:, seen], residual)
     return mean[rest], Submatrix(joint, rest)
 
 

@@ -23,7 +23,7 @@ LOG_2PI = math.log(2 * math.pi)
 
 def log_density(F: Factorization, residuals: Float[Array, "n k"]) -> Float[Array, " k"]:
     """log N(r; 0, K) for each column r."""
-    terms = F.mahalanobis(residuals) + F.log_abs_det() + F.rank * LOG_2PI
+    terms = F.mahalanobis_plus_logdet(residuals) + F.rank * LOG_2PI
     # The select changes no value. It stops XLA from pulling all of this into a caller's sum
     # over a batch, where it runs several times slower on CPU.
     return jnp.where(F.ok, nan_unless(F.ok, -0.5 * terms), jnp.nan)

@@ -31,6 +31,7 @@ from .._operators.congruence import Congruence, restrict
 from .._operators.declared import psd, undeclared
 from .._operators.dense import Dense
 from .._operators.low_rank import LowRankUpdate
+from .._operators.method import method_of
 from .._operators.normalise import diagonal, is_dense
 from .arguments import as_data, as_design, as_mean, as_noise, standard_form
 from .conditioning import MANY, compiled_conditional
@@ -267,7 +268,7 @@ def _update(
         return MultivariateNormal(*diagonal_update(loc, K, H, R, y))
     form = precision_form(K)
     many = H.tags >= DIAGONAL or (H.shape[0] > MANY and not is_dense(H))
-    if form is None and many and not is_dense(unwrapped(K)):
+    if form is None and many and not is_dense(unwrapped(K)) and method_of(K) is None:
         form = PrecisionForm(Inverse(psd(K)), None)
     if form is None:
         return MultivariateNormal(*covariance_update(loc, K, H, R, y))

@@ -9,6 +9,7 @@ from .._factor.constrained import Subspace, on_support
 from .._factor.dense import Cholesky
 from .._factor.diagonal import Elementwise
 from .._factor.inverse import Inverse
+from .._factor.iterative.rule import trace_gap
 from .._factor.kronecker import Factorwise
 from .._factor.precision import Inverted
 from .._factor.traces import trace_of_product
@@ -17,6 +18,7 @@ from .._kernels.derivatives import implicit
 from .._operators.arguments import ArrayLike, promote
 from .._operators.base import OperatorLike, as_square
 from .._operators.compiled import compiled
+from .._operators.method import method_of
 from .arguments import as_mean
 
 
@@ -61,6 +63,8 @@ def mismatch(P: Factorization, Q: Factorization) -> Float[Array, ""]:
             for part, log in zip(parts, logs, strict=True):
                 result, gap = result + gap * (part + log), gap + (1 + gap) * (part + log)
             return size * result
+    if method_of((P, Q)) is not None and size == P.shape[0]:  # An estimate may be below zero.
+        return trace_gap(P, Q) + Q.log_abs_det() - P.log_abs_det()
     trace = trace_of_product(Q.precision if isinstance(Q, Subspace) else Inverse(Q), P)
     logs = Q.log_abs_det(), P.log_abs_det()
     return nonnegative(trace - size + logs[0] - logs[1], size + abs(logs[0]))

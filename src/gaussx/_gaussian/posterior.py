@@ -8,6 +8,7 @@ from .._factor.base import Root, unwrapped
 from .._factor.constrained import PrecisionForm
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
+from .._factor.iterative.updated import iterative_update
 from .._factor.precision import semidefinite
 from .._factor.roots import root, side_by_side, whiten
 from .._factor.table import factor
@@ -153,6 +154,8 @@ def covariance_update(
     """The Kalman update. K and R may be singular, so long as HKHᵀ + R is not."""
     count, size = H.shape
     residual = y[:, None] - H.matmul(mean[:, None])
+    if (own := iterative_update(K, H, R, residual)) is not None:
+        return mean + own[0][:, 0], own[1]
     if is_dense(unwrapped(K)) or (count >= size and is_dense(H)):
         return _dense_update(mean, K, H, R, residual)
     check_dense(count, f"{count:,} observations of this structure")

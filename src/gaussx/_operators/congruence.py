@@ -15,9 +15,11 @@ from .dense import Dense, scale_rows
 from .diagonal import Diagonal
 from .entries import sandwich_diagonal
 from .low_rank import Outer
+from .method import method_of
 from .normalise import diagonal, expand, is_dense, normalise, simplify
 from .sparse import Sparse
 from .sparsify import as_sparse
+from .weighted import Weighted
 
 
 class Selection(Operator):
@@ -159,6 +161,8 @@ def rescale(op: Operator, scales: Float[Array, " n"], densify: bool = False) -> 
         return own
     if parts := [rescale(term, scales, densify) for term in op.terms() or []]:
         return add_all([part for part in parts if part]) if all(parts) else None
+    if method_of(op) is not None:
+        return Weighted(op, scales)
     if not densify:
         return None
     check_dense(

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 from .._kernels.arrays import diagonal_of, dot, sym, tdot
 from .arguments import unbatched
 from .base import DIAGONAL, SYMMETRIC, Operator, Tags
+from .method import method_of
 
 
 def scale_rows(scales: Float[Array, "*shape"], x: Array) -> Array:
@@ -52,7 +53,9 @@ class Dense(Operator):
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         return type(self)(scalar * self.matrix, self.triangle)
 
-    def merged(self, other: Operator) -> Operator:
+    def merged(self, other: Operator) -> Operator | None:
+        if method_of(other) is not None:
+            return None
         if isinstance(self, DenseSymmetric) and other.tags >= SYMMETRIC:
             addend = other.matrix if isinstance(other, Dense) else other.as_matrix()
             return DenseSymmetric(self.matrix + addend)

@@ -16,7 +16,7 @@ from ..base import Factorization, Root, unwrapped
 from ..dense import name_terms
 from ..inverse import Inverse, inverse_of
 from ..low_rank import low_rank_rule
-from ..precision import _split as split_inverse
+from ..precision import split_inverse
 from ..roots import root
 from ..table import Terms, factor
 from ..traces import trace_of_product
