@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._kernels.arrays import (
@@ -13,6 +12,7 @@ from .._kernels.arrays import (
     plus_diagonal,
     rarely,
     safe_sqrt,
+    smallest,
     sym,
     tdot,
     unit_columns,
@@ -111,7 +111,7 @@ class Woodbury(Factorization):
         def rebased() -> Array:
             # At most k entries of the base can be too small. Raising those, and taking the raise
             # off again as k more columns, mends the derivatives as well as the values.
-            worst = lax.top_k(-kept, rank)[1]
+            worst = smallest(kept, rank)
             raises = frozen(self).main_diagonal()[worst]
             base = Diagonal(self.base.main_diagonal().at[worst].add(raises), len(kept))
             F = factor(

@@ -138,6 +138,16 @@ def rarely(needed: Bool[Array, ""], careful: Callable[[], T], usual: Callable[[]
     return lax.cond(_anywhere(needed), lambda: lax.cond(needed, careful, usual), usual)
 
 
+def smallest(values: Float[Array, " n"], count: int) -> Int[Array, " count"]:
+    """Where the smallest values are. `lax.top_k` would gather them, if they are sharded."""
+
+    def take(left: Array, _: None) -> tuple[Array, Array]:
+        at = left.argmin()
+        return jnp.where(jnp.arange(len(left)) == at, jnp.inf, left), at
+
+    return lax.scan(take, values, length=count)[1]
+
+
 def mend_cancellation(
     variance: Float[Array, " n"],
     scale: Float[Array, " n"],
@@ -155,12 +165,8 @@ def mend_cancellation(
         return variance
     kept = jnp.where(scale == 0, 1, abs(plain / frozen(scale)))
 
-    def take_worst(left: Array, _: None) -> tuple[Array, Array]:
-        worst = left.argmin()
-        return jnp.where(jnp.arange(len(left)) == worst, jnp.inf, left), worst
-
     def careful() -> Array:
-        worst = lax.scan(take_worst, kept, length=count)[1]  # `top_k` would gather sharded rows.
+        worst = smallest(kept, count)
         return plain.at[worst].set(quadratic(unit_columns(len(kept), worst, kept.dtype)))
 
     mended = rarely((kept < epsilon(plain) ** 0.25).any(), careful, lambda: plain)
