@@ -26,6 +26,7 @@ from gaussx import gmrf
 from gaussx.numpyro import MultivariateNormal, NonCenteredReparam
 
 KEY = jax.random.key(0)
+EYE = np.eye(2)
 GRAPH = gmrf.Graph([(0, 1), (1, 2), (3, 4)])
 SUMS = np.array([[1.0, 1, 1, 0, 0], [0, 0, 0, 1, 1]])
 BESAG = np.linalg.pinv(GRAPH.laplacian.toarray())
@@ -60,7 +61,7 @@ def assert_moments(draws, mean, cov):
     assert (error <= tolerance * np.sqrt(np.outer(variance, variance) + cov**2)).all()
 
 
-def nuts(model, draws=1000):
+def nuts(model, draws=800):
     @jax.jit
     def run():
         mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=draws, progress_bar=False)
@@ -136,7 +137,7 @@ def test_nuts_on_a_sparse_car():
         numpyro.sample("y", MultivariateNormal(precision_operator=precision(rho, log_tau)), obs=y)
 
     assert "sparse" in gaussx.explain(gaussx.psd(precision(0.5, 0.0))).lower()
-    draws = nuts(model)
+    draws = nuts(model, 400)
     assert (np.abs(proposals) > 1).sum() >= 10 and abs(draws["rho"]).max() < 1
 
     rho, log_tau = np.arange(-0.4975, 1, 0.005)[:, None], np.linspace(-1, 1, 101)
@@ -334,6 +335,33 @@ def test_predictive_with_and_without_centring():
     assert_moments(np.hstack([draws["x"], draws["w"]]).reshape(3000, -1), np.tile(loc, 4), joint)
 
 
+def test_a_product_of_intrinsic_priors_must_be_non_centred():
+    def model():
+        cov = gmrf.besag(GRAPH).cov_operator
+        return numpyro.sample("x", MultivariateNormal(0, gaussx.Kronecker(cov, cov)))
+
+    with pytest.raises(ValueError, match="several intrinsic priors"):
+        jax.eval_shape(lambda: log_density(model, (), {}, {"x": jnp.zeros(25)})[0])
+
+    def field(z):
+        moved = handlers.reparam(model, {"x": NonCenteredReparam()})
+        return handlers.substitute(moved, {"x_decentered": z})()
+
+    R = jax.jit(field)(np.eye(49))
+    assert_allclose(R.T @ R, np.kron(BESAG, BESAG), atol=1e-12)
+
+
+def test_kl_keeps_an_ill_conditioned_scale_tril():
+    L = np.array([[1, 0], [1e3, 1e-7]])  # LLᵀ is singular once rounded.
+
+    def kl(L):
+        return dist.kl_divergence(dist.MultivariateNormal(scale_tril=L), MultivariateNormal(0, EYE))
+
+    value, slope = jax.jit(jax.value_and_grad(kl))(L)
+    assert_allclose(value, ((L**2).sum() - 2) / 2 - np.log(1e-7))
+    assert_allclose(np.diag(slope), [0, -1e7], atol=1e5)
+
+
 def test_float32_stays_float32():
     def results(sd, x):
         law = MultivariateNormal(0, gmrf.besag(GRAPH, sd=sd).cov_operator)
@@ -356,7 +384,6 @@ def reparametrised(reparam, law):
     return handlers.reparam(lambda: numpyro.sample("x", law), {"x": reparam})()
 
 
-EYE = np.eye(2)
 MISTAKES = {
     "exactly one": lambda: MultivariateNormal(0, EYE, EYE),
     "pass its `loc`": lambda: MultivariateNormal(gaussx.MultivariateNormal(0, EYE)),

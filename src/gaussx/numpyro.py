@@ -1,5 +1,8 @@
 """Structured Gaussians as a NumPyro distribution. It needs the `numpyro` extra."""
 
+# NumPyro's base classes declare as plain methods and properties what is jitted or constant here.
+# pyright: reportIncompatibleMethodOverride=false
+
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +14,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ._factor.constrained import precision_form
+from ._factor.constrained import Constrained, precision_form
 from ._factor.dense import Cholesky
 from ._factor.roots import root
 from ._gaussian.distribution import MultivariateNormal as Core
@@ -21,10 +24,12 @@ from ._kernels.cholesky import _Blocked
 from ._kernels.derivatives import frozen
 from ._linalg import inv
 from ._operators.arguments import ArrayLike, as_float, promote
-from ._operators.base import Operator, OperatorLike, as_square
+from ._operators.base import Operator, OperatorLike, Scaled, as_square
+from ._operators.block_diag import BlockDiag
 from ._operators.compiled import traceable
-from ._operators.declared import psd
+from ._operators.declared import psd, undeclared
 from ._operators.diagonal import Diagonal
+from ._operators.kronecker import Kronecker
 from ._operators.low_rank import LowRankUpdate
 
 try:
@@ -146,8 +151,8 @@ class MultivariateNormal(dist.Distribution):
             "gaussx.numpyro.NonCenteredReparam."
         )
 
-    @constraints.dependent_property(is_discrete=False, event_dim=1)
-    def support(self) -> constraints.Constraint:  # pyright: ignore[reportIncompatibleMethodOverride]
+    @constraints.dependent_property(is_discrete=False, event_dim=1)  # pyright: ignore[reportArgumentType]
+    def support(self) -> constraints.Constraint:
         """All vectors, or the subspace that the constraints leave."""
         return _Subspace(self) if self._constraints else constraints.real_vector
 
@@ -178,11 +183,12 @@ class MultivariateNormal(dist.Distribution):
         density = self._log_prob(value)
         if self._validate_args or self._constraints:
             check = self._validate_sample if self._validate_args else self.support
-            return jnp.where(check(value), density, -jnp.inf)
+            return jnp.where(jnp.asarray(check(value)), density, -jnp.inf)
         return density
 
     @jax.jit
     def _log_prob(self, value: Array) -> Array:
+        _checked_intrinsic(self._cov)
         return self._map(lambda K, x, loc: Core(0, K).log_prob(x - loc), value, self.loc)
 
     def sample(
@@ -322,6 +328,25 @@ def _constraint_rows(cov: Operator) -> Any:
     return form and form.constraints
 
 
+def _checked_intrinsic(cov: Operator) -> bool:
+    """Whether `cov` has constraints. It refuses those that `precision_form` cannot collect."""
+    match cov := undeclared(cov):
+        case Scaled():
+            return _checked_intrinsic(cov.operator)
+        case Kronecker():
+            parts, limit = cov.factors, 1
+        case BlockDiag():
+            parts, limit = cov.blocks, len(cov.blocks) if cov.stack is None else 0
+        case _:
+            return isinstance(cov, Constrained)
+    if (count := sum(map(_checked_intrinsic, parts))) > limit:
+        raise ValueError(
+            "`cov_operator` has no log-density here: it is a Kronecker product of several "
+            "intrinsic priors, or a stack of them. Use gaussx.numpyro.NonCenteredReparam."
+        )
+    return count > 0
+
+
 def _reflectors(A: Float[Array, "k n"]) -> Float[Array, "k n"]:
     """Householder's unit vectors, whose reflections take the rows of A into the first k axes."""
     positions = jnp.arange(A.shape[1])
@@ -436,11 +461,12 @@ def _converted(law: Any) -> MultivariateNormal:
     if isinstance(law, MultivariateNormal):
         return law
     if isinstance(law, dist.MultivariateNormal):
-        build, parts, batch = _from_root, [law.scale_tril], law.scale_tril.shape[:-2]
+        L = as_float(law.scale_tril, "scale_tril")
+        build, parts, batch = _from_root, [L], L.shape[:-2]
     elif isinstance(law, dist.LowRankMultivariateNormal):
-        batch = _broadcast(cov_diag=law.cov_diag.shape[:-1], cov_factor=law.cov_factor.shape[:-2])
-        U = jnp.broadcast_to(law.cov_factor, batch + law.cov_factor.shape[-2:])
-        parts = [_stretched(law.cov_diag, batch, *law.event_shape), U]
+        d, U = as_float(law.cov_diag, "cov_diag"), as_float(law.cov_factor, "cov_factor")
+        batch = _broadcast(cov_diag=d.shape[:-1], cov_factor=U.shape[:-2])
+        parts = [_stretched(d, batch, U.shape[-2]), jnp.broadcast_to(U, batch + U.shape[-2:])]
         build = lambda d, U: LowRankUpdate(Diagonal(d, len(d)), U)  # noqa: E731
     else:
         base = law.base_dist
@@ -449,10 +475,8 @@ def _converted(law: Any) -> MultivariateNormal:
             raise NotImplementedError  # The ELBO then estimates the divergence by sampling.
         scale = as_float(base.scale, "scale")
         batch = scale.shape[:-1]
-        build, parts = (
-            lambda s: Diagonal(s**2, len(s)),
-            [_stretched(scale, batch, *law.event_shape)],
-        )
+        parts = [_stretched(scale**2, batch, *law.event_shape)]
+        build = lambda d: Diagonal(d, len(d))  # noqa: E731
     result = _mapped(lambda *x: MultivariateNormal(0, build(*x)), len(batch))(*parts)
     result._set(as_float(law.mean, "loc"), result._cov, batch)
     return result
