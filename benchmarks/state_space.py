@@ -133,7 +133,8 @@ def batch(count: int, shared: bool, steps: int = 100) -> Workload:
 
         return _value(run)
 
-    name = f"Kalman likelihood, {count:,} series, T = {steps}, {'one model' if shared else 'a model each'}"
+    models = "one model" if shared else "a model each"
+    name = f"Kalman likelihood, {count:,} series, T = {steps}, {models}"
     return _workload(name, inputs, batched(_ours), {"dynamax": Peer(batched(_dynamax), 1)})
 
 

@@ -37,7 +37,7 @@ def series(seed):
 
 
 def test_conformance():
-    check_operator(gx.add_diagonal(Matern([0.3, 2.0, 1.1, 2.9], 0.9, 1.3, 1.5), 0.2))
+    check_operator(gx.add_diagonal(Matern([0.3, 2.0, 1.1, 2.9], 0.9, 1.3, 0.5), 0.2))
 
 
 def test_unsorted_times():

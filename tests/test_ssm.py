@@ -116,6 +116,19 @@ def test_multivariate_series_with_gaps_matches_statsmodels(seed, rank):
     assert_smoothed(ssm.kalman_filter(model, y, mask=mask), moments)
 
 
+def test_gains_are_reused_only_while_the_same_outputs_are_seen():
+    T = 600
+    varying, _, _ = random_parts(6, T, 2, 2)
+    parts = [part[0] for part in varying[:4]] + list(varying[4:])
+    y = np.random.default_rng(0).normal(size=(T, 2))
+    y[150], y[300:450, 0] = np.nan, np.nan
+    expected = statsmodels([np.stack([x] * T) for x in parts[:4]] + parts[4:], y)
+    smoothed = ssm.rts_smoother(ssm.StateSpaceModel(*parts), y, mask=np.isfinite(y))
+    lagged = expected.smoothed_state_autocov.T[:-1]
+    moments = expected.smoothed_state.T, expected.smoothed_state_cov.T, lagged, expected.llf
+    assert_smoothed(smoothed, moments, rtol=1e-12, atol=1e-12)
+
+
 @pytest.mark.parametrize("d, m, rank", [(10, 3, None), (10, 3, 2), (2, 7, None)])
 def test_many_states_or_outputs(d, m, rank):
     parts, y, mask = random_parts(0, 5, d, m, rank)
@@ -281,7 +294,7 @@ def test_lanes_for_accelerators_give_the_serial_result(monkeypatch):
     @jax.jit
     def both(parts, y, mask):
         series, _ = _model.as_series(ssm.StateSpaceModel(*parts), y, mask)
-        items = _sweep._items(series.roots, series.y, series.mask)
+        items = _sweep._arguments(series.roots, series.y, series.mask)
         return _sweep._in_lanes(*items, True), _sweep._in_turn(loops.plain_scan, *items, True)
 
     parts, y, mask = random_parts(5, 101, 2, 1)
@@ -302,7 +315,8 @@ def test_recurrence_in_lanes_and_in_windows(reverse, two_sided):
     links, x = rng.normal(size=(2, 4999, 2, 2)) / 2
     before, y = np.empty_like(x), np.eye(2)
     for i in range(len(x))[:: -1 if reverse else 1]:
-        before[i], y = y, links[i] @ y @ (links[i].T if two_sided else np.eye(2)) + x[i]
+        link = links[i].T if reverse else links[i]
+        before[i], y = y, link @ y @ (link.T if two_sided else np.eye(2)) + x[i]
     for run in (chain._in_lanes, partial(chain._in_turn, loops.kernel_scan)):
         run = jax.jit(partial(run, reverse=reverse, two_sided=two_sided))
         assert_smoothed(run(links, x, np.eye(2)), (before, y))

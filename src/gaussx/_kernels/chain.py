@@ -29,8 +29,9 @@ def recur(
 ) -> tuple[Float[Array, "N d k"], Float[Array, "d k"]]:
     """Run y ← links[i] y + x[i] from `start`, and give y before each step and after the last.
 
-    If `two_sided`, it is y ← links[i] y links[i]ᵀ + x[i]. As a linear solve, this has
-    derivatives that are again such recurrences, so the loop is never differentiated.
+    If `two_sided`, it is y ← links[i] y links[i]ᵀ + x[i]. In `reverse`, it starts from the end
+    and transposes the links. As a linear solve, this has derivatives that are again such
+    recurrences, so the loop is never differentiated.
     """
 
     # The unknown is one array, since JAX cannot transpose a solve with a constant among several.
@@ -42,15 +43,17 @@ def recur(
 
     def residuals(path: Array) -> Array:
         after, first = split(path, not reverse)
-        return join(after - _carry(links, split(path, reverse)[0], two_sided), first, not reverse)
+        return join(
+            after - _carry(links, split(path, reverse)[0], reverse, two_sided), first, not reverse
+        )
 
     def solve(_: Any, b: Array, transpose: bool = False) -> Array:
-        back, fixed = reverse != transpose, (held.mT if transpose else held)
+        back = reverse != transpose
         serial, lanes = (
             partial(f, reverse=back, two_sided=two_sided) for f in (_in_turn, _in_lanes)
         )
         return join(
-            *by_platform(serial, lanes, len(start) <= TINY, fixed, *split(b, not back)), back
+            *by_platform(serial, lanes, len(start) <= TINY, held, *split(b, not back)), back
         )
 
     held, b = frozen(links), join(x, start, not reverse)
@@ -59,7 +62,8 @@ def recur(
     )
 
 
-def _carry(link: Array, y: Array, two_sided: bool) -> Array:
+def _carry(link: Array, y: Array, reverse: bool, two_sided: bool) -> Array:
+    link = link.mT if reverse else link
     return product(link, y, link.mT) if two_sided else product(link, y)
 
 
@@ -67,7 +71,7 @@ def _in_turn(
     scan: Callable[..., Any], links: Array, x: Array, start: Array, reverse: bool, two_sided: bool
 ) -> tuple[Array, Array]:
     def step(_: None, y: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-        return _carry(item[0], y, two_sided) + item[1], y
+        return _carry(item[0], y, reverse, two_sided) + item[1], y
 
     return scan(step, None, start, (links, x), reverse=reverse)[::-1]
 
@@ -78,7 +82,7 @@ def _in_lanes(
     """Each lane is itself one step of such a recurrence, which gives the lanes their starts."""
     order, count = slice(None, None, -1 if reverse else 1), len(x)
     run = partial(_in_turn, plain_scan, reverse=False)
-    links, x = in_lanes((links[order], x[order]), count + 1)
+    links, x = in_lanes((links[::-1].mT if reverse else links, x[order]), count + 1)
     eye = jnp.eye(len(start), dtype=start.dtype)
     spans = jax.vmap(lambda L: run(L, jnp.zeros_like(L), eye, two_sided=False)[1])(links)
     run = partial(run, two_sided=two_sided)
@@ -104,7 +108,7 @@ class ChainCholesky(NamedTuple):
         return self._upwards(b, two_sided=False)
 
     def _upwards(self, x: Float[Array, "N d k"], two_sided: bool) -> Float[Array, "N d k"]:
-        links, earlier = jnp.roll(-self.links.mT, 1, axis=0), jnp.roll(x, 1, axis=0)
+        links, earlier = jnp.roll(-self.links, 1, axis=0), jnp.roll(x, 1, axis=0)
         return recur(links, earlier, x[-1], reverse=True, two_sided=two_sided)[0]
 
     def solve(self, b: Float[Array, "N d k"]) -> Float[Array, "N d k"]:

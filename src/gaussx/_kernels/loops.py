@@ -100,12 +100,17 @@ def kernel_scan(
         at = jnp.maximum(i * size - spare, 0)
         at, wanted = (count - size - at if reverse else at), np.arange(size) < size - spare
         wanted = (i > 0) | (wanted[::-1] if reverse else wanted)
-        piece = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, size), items)
+        now = (*items[:-1], state[1]) if in_place else items
+        piece = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, size), now)
         carry, outs = run(guarded, state[0], (wanted, piece))
+        if in_place and spare:
+            outs = jnp.where(wanted[:, None, None], outs, piece[-1])
         put = partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
         return (carry, jax.tree.map(put, state[1], outs)), None
 
-    empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), shapes)
+    # Fresh memory costs more than a light step does, so a result overwrites an item like it.
+    in_place = getattr(shapes, "ndim", 0) == 3 and shapes.shape == items[-1].shape
+    empty = items[-1] if in_place else jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), shapes)
     return lax.scan(window, (start, empty), jnp.arange(windows))[0]
 
 

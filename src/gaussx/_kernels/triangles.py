@@ -93,9 +93,9 @@ def _gram_schmidt(rows: Float[Array, "n k"], count: int) -> tuple[Array, Array]:
     for i in range(count):
         products = elementwise_dot(rows, rows[:1].T)
         # Dividing gives exactly 1 for a copy of the row, so an exact observation leaves zero.
-        square = jnp.where(products[:1] <= underflow, jnp.inf, products[:1])
-        rows = rows[1:] - products[1:] / square * rows[:1]
-        columns.append(jnp.pad(products / jnp.sqrt(square), ((i, 0), (0, 0))))
+        shares = products / jnp.where(products[:1] <= underflow, jnp.inf, products[:1])
+        rows = rows[1:] - shares[1:] * rows[:1]
+        columns.append(jnp.pad(shares * jnp.sqrt(products[:1]), ((i, 0), (0, 0))))
     return jnp.hstack(columns), sym(elementwise_dot(rows, rows.T))
 
 

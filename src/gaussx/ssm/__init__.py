@@ -1,4 +1,4 @@
-"""Linear Gaussian state-space models, and Matérn processes, in time linear in the series' length."""
+"""Linear Gaussian state-space models and Matérn processes, in time linear in their length."""
 
 from . import _innovations  # noqa: F401  It registers the rule for `Matern`.
 from ._inference import (

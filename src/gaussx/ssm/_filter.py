@@ -14,7 +14,23 @@ from .._kernels.arrays import nan_unless, sym, total
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
 from .._kernels.loops import product
-from ._sweep import Steps, Sweep, System, sweep
+from ._step import Sweep
+from ._sweep import System, sweep
+
+
+class Steps(NamedTuple):
+    """The results of a `Sweep` that have derivatives."""
+
+    mean: Float[Array, "T d k"]
+    cov: Float[Array, "T d d"]
+    gain: Float[Array, "T d m"]
+    innovation: Float[Array, "T m k"]
+    precision: Float[Array, "T m m"]
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> "Steps":
+        gains = sweep.gains
+        return cls(sweep.mean, gains.cov, gains.gain, sweep.innovation, gains.precision)
 
 
 class Series(NamedTuple):
@@ -73,7 +89,7 @@ def scores(
     """For innovations `v`, the log-likelihood's gradients in each bₜ, in the mean, and in −y."""
     weighted = product(steps.precision, v)
     pull = product(system.H.mT, weighted)
-    r, first = recur(links(system, steps).mT, pull, jnp.zeros_like(pull[0]), reverse=True)
+    r, first = recur(links(system, steps), pull, jnp.zeros_like(pull[0]), reverse=True)
     return r, first, weighted - product(product(system.A, steps.gain).mT, r)
 
 
@@ -83,43 +99,47 @@ def curvatures(
     """The covariances of the three `scores`. The last is the block diagonal of Cov(y)⁻¹."""
     pull, push = product(system.H.mT, steps.precision, system.H), product(system.A, steps.gain)
     start = jnp.zeros_like(pull[0])
-    N, first = recur(links(system, steps).mT, pull, start, reverse=True, two_sided=True)
+    N, first = recur(links(system, steps), pull, start, reverse=True, two_sided=True)
     return N, first, steps.precision + product(push.mT, N, push)
 
 
-def logdet_gradient(system: System, steps: Steps) -> System:
-    """The gradient of log det Cov(y) in each part of the system, at each time."""
+def logdet_change(system: System, steps: Steps, d: System) -> Float[Array, ""]:
+    """The change in log det Cov(y), for a change `d` in the system."""
     N, first, D = curvatures(system, steps)
     in_A = product(N, product(system.A, steps.cov))
     in_H = steps.gain.mT - product(product(system.A, steps.gain).mT, in_A)
-    zero = jnp.zeros_like(system.mean)
-    return System(2 * in_A, zero[None], N, 2 * in_H, D, zero, first)
+    pairs = (2 * in_A, d.A), (N, d.Q), (2 * in_H, d.H), (D, d.R), (first, d.cov)
+    return total((a * b).sum() for a, b in pairs)
 
 
-def inner(gradient: System, change: System) -> Float[Array, ""]:
-    """The sum of the products of all the entries of two systems."""
-    return total((a * b).sum() for a, b in zip(gradient, change, strict=True))
-
-
-def _likelihood_change(system: System, steps: Steps, d: System, dy: Array) -> Float[Array, ""]:
+def mahalanobis_change(system: System, steps: Steps, d: System, dy: Array) -> Float[Array, " k"]:
+    """The change in each column's (y − E y)ᵀCov(y)⁻¹(y − E y), for changes `d` and `dy`."""
     r, first, u = scores(system, steps, steps.innovation)
-    x = (steps.mean + product(steps.cov, product(system.A.mT, r))).mT
-    fit = System(r * x, r, r * r.mT / 2, u * x, u * u.mT / 2, first, first * first.T / 2)
-    both = (a - b / 2 for a, b in zip(fit, logdet_gradient(system, steps), strict=True))
-    return inner(System(*both), d) - (u * dy).sum()
+    x = steps.mean + product(steps.cov, product(r.mT, system.A).mT)
+
+    def pair(left: Array, change: Array, right: Array) -> Array:
+        return (left[:, :, None] * right[:, None] * change[..., None]).sum((0, 1, 2))
+
+    squares = pair(r, d.Q, r) + pair(u, d.R, u) + pair(first[None], d.cov[None], first[None])
+    linear = pair(r, d.A, x) + pair(u, d.H, x) - (u * dy).sum((0, 1))
+    if d.b.size:
+        linear += (r * d.b).sum((0, 1)) + (first * d.mean).sum(0)
+    return -squares - 2 * linear
 
 
 def log_evidence(series: Series, known: Sweep | None = None) -> Float[Array, ""]:
     """log p(y). Without a `known` sweep, only a derivative makes it store the steps."""
-    white = (known or series.sweep()).white
-    terms = -0.5 * white.innovation[..., 0] ** 2 - jnp.log(white.pivots)
+    swept = known or series.sweep()
+    terms = -0.5 * swept.white[..., 0] ** 2 - jnp.log(swept.gains.pivots)
     seen = True if series.mask is None else series.mask[..., 0]
     value = jnp.where(seen, terms - 0.5 * LOG_2PI, 0).sum()
 
     def rule(at: tuple[Array, Series, Steps | None], moving: tuple[Array, Series, None]) -> Array:
         (_, series, steps), change = at, moving[1]
-        steps = differentiable(series.system, series.y, steps or series.sweep().steps)
-        return _likelihood_change(series.system, steps, change.system, change.y)
+        system = series.system
+        steps = differentiable(system, series.y, steps or Steps.of(series.sweep()))
+        fit = mahalanobis_change(system, steps, change.system, change.y)[0]
+        return -0.5 * (fit + logdet_change(system, steps, change.system))
 
-    at = value, series, known and known.steps
+    at = value, series, known and Steps.of(known)
     return nan_unless(jnp.isfinite(value), implicit(lambda at: at[0], rule, at))

@@ -155,8 +155,8 @@ def forecast(
 
 def _checked(posterior: Posterior, results: T) -> T:
     """`results`, or NaN throughout if the filter failed at any step."""
-    white = posterior.sweep.white
-    ok = jnp.isfinite(white.pivots + white.innovation[..., 0]).all()
+    sweep = posterior.sweep
+    ok = jnp.isfinite(sweep.gains.pivots + sweep.white[..., 0]).all()
     return jax.tree.map(lambda x: nan_unless(ok, x), results)
 
 

@@ -11,18 +11,26 @@ from .._factor.base import Factorization, Frozen, Root
 from .._factor.dense import factor_matrix
 from .._factor.roots import root, side_by_side
 from .._factor.table import SMALL, factor, register_rule
-from .._kernels.arrays import nan_unless, total
+from .._kernels.arrays import nan_unless
 from .._kernels.chain import recur
-from .._kernels.derivatives import frozen
+from .._kernels.derivatives import frozen, implicit
 from .._kernels.loops import product
 from .._operators.arguments import DENSE_LIMIT, promote
 from .._operators.base import Operator, Sum
 from .._operators.diagonal import Diagonal
-from ._filter import curvatures, differentiable, inner, links, logdet_gradient, scores
+from ._filter import (
+    Steps,
+    curvatures,
+    differentiable,
+    links,
+    logdet_change,
+    mahalanobis_change,
+    scores,
+)
 from ._matern import Markov
 from ._process import Process, time_order, unsort
 from ._stacked import as_series, as_system, ascends, or_dense, resolved
-from ._sweep import Steps, System
+from ._sweep import System
 
 
 class Innovations(Frozen):
@@ -31,7 +39,6 @@ class Innovations(Frozen):
     operator: Markov
     order: Int[Array, " n"]
     steps: Steps
-    pivots: Float[Array, "n 1"]
 
     def expanded(self) -> Operator:
         return self.operator
@@ -46,28 +53,37 @@ class Innovations(Frozen):
         system = self._system()
         return system, differentiable(system, self.steps.innovation, self.steps)
 
-    def _innovations(self, b: Float[Array, "n k"]) -> Float[Array, "n 1 k"]:
-        system, y = self._system(), b[self.order][:, None]
-        push = product(system.A, self.steps.gain, y)
-        means = recur(links(system, self.steps), push, jnp.zeros_like(push[0]))[0]
-        return y - product(system.H, means)
+    def _predict(self, b: Float[Array, "n k"], live: bool) -> Float[Array, "n d k"]:
+        """The mean of each state, given the earlier rows of `b`."""
+        system, steps = self._live() if live else (self._system(), self.steps)
+        push = product(system.A, steps.gain, b[self.order][:, None])
+        return recur(links(system, steps), push, jnp.zeros_like(push[0]))[0]
+
+    def _innovations(self, b: Float[Array, "n k"], means: Array) -> Float[Array, "n 1 k"]:
+        return b[self.order][:, None] - product(self._system().H, means)
 
     def _solve(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return unsort(scores(self._system(), self.steps, self._innovations(b))[2][:, 0], self.order)
+        v = self._innovations(b, self._predict(b, live=False))
+        return unsort(scores(self._system(), self.steps, v)[2][:, 0], self.order)
 
-    def _mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
-        return ((self._innovations(b)[:, 0] / self.pivots) ** 2).sum(0)
+    def mahalanobis(self, b: Float[Array, "n k"]) -> Float[Array, " k"]:
+        def value(at: tuple[Innovations, Array, Array]) -> Array:
+            return (at[0].steps.precision * at[0]._innovations(*at[1:]) ** 2).sum((0, 1))
 
-    def _quadratic(self, x: Float[Array, "n k"]) -> Float[Array, " k"]:
-        op, x = self.operator.submatrix(self.order), x[self.order]
-        earlier = total(process.triangle(x, upper=False) for process in op.processes)
-        return (x * (op.main_diagonal()[:, None] * x + 2 * earlier)).sum(0)
+        def rule(at: tuple[Innovations, Array, Array], moving: Any) -> Array:
+            (F, b, _), (G, change, _) = at, moving
+            means = implicit(lambda at: at[2], lambda _, to: to[0]._predict(to[1], True), at)
+            (system, steps), v = F._live(), F._innovations(b, means)
+            steps = steps._replace(mean=means + product(steps.gain, v), innovation=v)
+            return mahalanobis_change(system, steps, G._system(), change[F.order][:, None])
+
+        return implicit(value, rule, (self, b, frozen(self)._predict(frozen(b), live=False)))
 
     def _logdet(self) -> Float[Array, ""]:
-        return 2 * jnp.log(self.pivots).sum()
+        return -jnp.log(self.steps.precision).sum()
 
     def _logdet_rule(self, moving: Any) -> Float[Array, ""]:
-        return inner(logdet_gradient(*self._live()), moving._system())
+        return logdet_change(*self._live(), moving._system())
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
         return unsort(curvatures(*self._live())[2][:, 0, 0], self.order)
@@ -134,9 +150,9 @@ def _(op: Markov, definite: bool) -> Factorization | None:
         return None
     order = op.order()
     ordered = frozen(op).submatrix(order)
-    steps, white, _ = as_series(ordered, jnp.zeros((size, 1, 0), op.dtype), None).sweep()
-    ok = resolved(ordered, white.pivots).all()
-    F = Innovations(ok, op, order, steps, white.pivots, definite=definite)
+    sweep = as_series(ordered, jnp.zeros((size, 1, 0), op.dtype), None).sweep()
+    ok = resolved(ordered, sweep.gains.precision).all()
+    F = Innovations(ok, op, order, Steps.of(sweep), definite=definite)
     if size > DENSE_LIMIT or (definite and op.times == "same"):
         return F
     usable = ascends(ordered) if definite else ok

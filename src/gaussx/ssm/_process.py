@@ -5,15 +5,14 @@ filters in a row. The state holds their outputs, the process itself first.
 """
 
 import math
-from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.arrays import rarely, safe_sqrt, total
+from .._kernels.arrays import nan_unless, rarely, safe_sqrt, total
 from .._kernels.chain import recur
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen, implicit
@@ -23,10 +22,15 @@ _FAR = 800.0
 """Beyond this x, the correlation is zero in any float type."""
 
 
+def ascend(*times: Float[Array, " n"]) -> Bool[Array, ""]:
+    """Whether each of the times do."""
+    return ~jnp.stack([(t[1:] < t[:-1]).any() for t in times]).any()
+
+
 def time_order(*times: Float[Array, " n"]) -> Int[Array, " n"]:
     """The stable order of the first times, with ties broken by the others. Free if sorted."""
-    times, steps = lax.optimization_barrier(frozen(times)), jnp.arange(len(times[0]))
-    unsorted = total((t[1:] < t[:-1]).sum() for t in times) > 0
+    times, steps = lax.optimization_barrier(frozen(times)), jnp.arange(len(times[0]), dtype="int32")
+    unsorted = ~ascend(*times)
     return rarely(
         unsorted, lambda: lax.sort((*times, steps), 0, True, len(times))[-1], lambda: steps
     )
@@ -45,11 +49,12 @@ def _poisson(z: Array, count: int) -> list[Array]:
     return terms
 
 
-def _gamma_shares(z: Array, count: int) -> list[Array]:
-    """The regularised incomplete gamma function P(k, z), for k from 1 to `count`.
+def _gamma_shares(x: Array, states: int) -> list[Array]:
+    """The regularised incomplete gamma function P(k, z) at z = 2x, for k from 1 to 2p − 1.
 
     For a small z it is summed from its series, since 1 less the first terms would cancel.
     """
+    count = 2 * states - 1
 
     def value(z: Array) -> list[Array]:
         terms, series = _poisson(z, count + 1), jnp.ones_like(z)
@@ -60,12 +65,7 @@ def _gamma_shares(z: Array, count: int) -> list[Array]:
             shares.insert(0, shares[0] + terms[k])
         return shares
 
-    return implicit(value, lambda z, dz: [term * dz for term in _poisson(z, count)], z)
-
-
-def _matrices(rows: Sequence[Sequence[Array]]) -> Float[Array, "n p p"]:
-    entries = jnp.stack([entry for row in rows for entry in row], axis=1)
-    return entries.reshape(len(entries), len(rows), len(rows))
+    return implicit(value, lambda z, dz: [term * dz for term in _poisson(z, count)], 2 * x)
 
 
 class Process(eqx.Module):
@@ -89,8 +89,8 @@ class Process(eqx.Module):
     def _distance(self, lags: Array) -> Array:
         """x, or NaN for a lag below zero or a lengthscale that is not above it."""
         rate = math.sqrt(2 * self.states - 1) / self.lengthscale
-        valid = (lags >= 0) & (self.lengthscale > 0)
-        return jnp.minimum(lags * rate, _FAR) * jnp.where(valid, 1, jnp.nan).astype(lags.dtype)
+        x = lags * nan_unless(self.lengthscale > 0, rate)
+        return jnp.where(x > _FAR, _FAR, jnp.where(x < 0, jnp.nan, x))
 
     def _stationary(self) -> list[list[float]]:
         """The state's covariance, for a variance of 1."""
@@ -114,45 +114,51 @@ class Process(eqx.Module):
 
     # The methods below need times in ascending order.
 
-    def _gaps(self) -> Float[Array, " n"]:
+    def gaps(self) -> Float[Array, " n"]:
         """x from each time to the next. The last reaches no result."""
-        return jnp.pad(self._distance(jnp.diff(self.t)), (0, 1), constant_values=1)
+        return self._distance(jnp.diff(self.t, append=self.t[-1:]))
 
-    def transitions(self) -> Float[Array, "n p p"]:
-        """The matrix that takes the state from each time to the next."""
-        terms, p = _poisson(self._gaps(), self.states), range(self.states)
-        return _matrices([[terms[j - i] if j >= i else 0 * terms[0] for j in p] for i in p])
+    def transitions(self, gaps: Float[Array, " n"]) -> Float[Array, "n p p"]:
+        """The matrices that take the state across the `gaps`."""
+        terms, p = _poisson(gaps, self.states), self.states
+        return total(
+            jnp.pad(terms[j - i][:, None, None], ((0, 0), (i, p - 1 - i), (j, p - 1 - j)))
+            for j in range(p)
+            for i in range(j + 1)
+        )
 
-    def _unit_noise(self, gaps: Float[Array, " n"]) -> Float[Array, "n p p"]:
-        shares, cov = _gamma_shares(2 * gaps, 2 * self.states - 1)[::-1], self._stationary()
-        p = range(self.states)
-        return _matrices([[cov[i][j] * shares[i + j] for j in p] for i in p])
+    def _matrices(self, shares: list[Array]) -> Float[Array, "n p p"]:
+        """The stationary covariance for a variance of 1, with each entry scaled by its share."""
+        cov, p = self._stationary(), self.states
+        entries = [cov[i][j] * shares[-1 - i - j] for i in range(p) for j in range(p)]
+        return jnp.stack(entries, axis=1).reshape(len(self.t), p, p)
 
-    def noise(self) -> Float[Array, "n p p"]:
-        """The covariance that the state gains from each time to the next."""
-        return self.variance * self._unit_noise(self._gaps())
+    def noise(self, gaps: Float[Array, " n"]) -> Float[Array, "n p p"]:
+        """The covariances that the state gains across them."""
+        variance = jnp.broadcast_to(self.variance, gaps.shape)  # Its gradient is then one sum.
+        return self._matrices([variance * share for share in _gamma_shares(gaps, self.states)])
 
-    def roots(self) -> tuple[Float[Array, "n p p"], Float[Array, "p p"]]:
+    def roots(self, gaps: Float[Array, " n"]) -> tuple[Float[Array, "n p p"], Float[Array, "p p"]]:
         """Roots of `noise` and of `stationary`."""
-        gaps, dtype = self._gaps(), self.t.dtype
-        tied = gaps < 16 * float(jnp.finfo(dtype).tiny) ** (1 / (2 * self.states - 1))
-        covs = self._unit_noise(jnp.where(tied, 1, gaps))
+        shares, dtype = _gamma_shares(gaps, self.states), self.t.dtype
+        tied = shares[-1] < 2**16 * float(jnp.finfo(dtype).tiny)
+        covs = self._matrices([jnp.where(tied, 1, share) for share in shares])
         noise = jax.vmap(lambda cov: cholesky_factor(cov).lower())(covs)
         first = cholesky_factor(jnp.array(self._stationary(), dtype)).lower()
         deviation = safe_sqrt(self.variance)
-        return deviation * jnp.where(tied[:, None, None], 0, noise), deviation * first
+        return jnp.where(tied, 0, deviation)[:, None, None] * noise, deviation * first
 
     def triangle(self, x: Float[Array, "n k"], upper: bool) -> Float[Array, "n k"]:
         """The product of `x` with the covariance's strict lower or upper triangle."""
-        A, x = self.transitions(), (self.weights() * x)[:, None]
+        A, x = self.transitions(self.gaps()), (self.weights() * x)[:, None]
         enter = product(A, self.stationary()[None, :, :1])
         read = jnp.eye(self.states, 1, dtype=x.dtype)[None]
-        A, enter, read = (A.mT, read, enter) if upper else (A, enter, read)
+        enter, read = (read, enter) if upper else (enter, read)
         states = recur(A, enter * x, jnp.zeros_like(enter[0] * x[0]), reverse=upper)[0]
         return self.weights() * product(read.mT, states)[:, 0]
 
     def simulate(self, z: Float[Array, "n p k"]) -> Float[Array, "n k"]:
         """Draws from white noise."""
-        noise, first = self.roots()
-        states = recur(self.transitions(), product(noise, z), product(first, z[-1]))[0]
+        noise, first = self.roots(gaps := self.gaps())
+        states = recur(self.transitions(gaps), product(noise, z), product(first, z[-1]))[0]
         return self.weights() * states[:, 0]

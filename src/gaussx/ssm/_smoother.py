@@ -15,8 +15,9 @@ from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
 from .._kernels.loops import product
 from .._kernels.triangles import gram
-from ._filter import Series, curvatures, differentiable, links, scores
-from ._sweep import Steps, Sweep, System
+from ._filter import Series, Steps, curvatures, differentiable, links, scores
+from ._step import Backward, Sweep
+from ._sweep import System
 
 T = TypeVar("T")
 
@@ -40,13 +41,17 @@ class Posterior(NamedTuple):
     @classmethod
     def of(cls, series: Series, backward: bool) -> "Posterior":
         sweep = series.sweep(backward)
-        return cls(series.system, differentiable(series.system, series.y, sweep.steps), sweep)
+        return cls(series.system, differentiable(series.system, series.y, Steps.of(sweep)), sweep)
+
+    def _backward(self) -> Backward:
+        assert self.sweep.gains.backward is not None
+        return self.sweep.gains.backward
 
     def predictions(self) -> tuple[Float[Array, "T d 1"], Float[Array, "T d d"]]:
         """The moments of each state, given the data before it."""
         system, steps, fixed = self.system, self.steps, frozen(self.system)
         means = product(system.A, steps.mean) + system.b
-        covs = gram(product(fixed.A, self.sweep.white.root)) + fixed.Q
+        covs = gram(product(fixed.A, self.sweep.gains.root)) + fixed.Q
         covs = _with_derivative_of(_ahead, covs, system, steps.cov)
         return (
             jnp.concatenate([system.mean[None], means[:-1]]),
@@ -59,10 +64,10 @@ class Posterior(NamedTuple):
         def formula(system: System, steps: Steps, v: Array) -> Array:
             return product(steps.cov, product(system.A.mT, scores(system, steps, v)[0]))
 
-        assert (back := self.sweep.backward) is not None
+        back = self._backward()
         pull = product(back.gain, frozen(v))
         z = recur(back.link, pull, jnp.zeros_like(pull[0]), reverse=True)[0]
-        value = product(self.sweep.white.root, z)
+        value = product(self.sweep.gains.root, z)
         return _with_derivative_of(formula, value, self.system, self.steps, v)
 
     def means(self) -> Float[Array, "T d 1"]:
@@ -78,14 +83,14 @@ class Posterior(NamedTuple):
             lagged = cross - product(weighted, _ahead(system, steps.cov))
             return steps.cov - sym(product(weighted, cross.mT)), lagged[:-1]
 
-        assert (back := self.sweep.backward) is not None
-        root = self.sweep.white.root
+        back = self._backward()
+        root = self.sweep.gains.root
         eye = jnp.eye(root.shape[1], dtype=root.dtype)
         half = product(recur(back.link, back.cov, eye, reverse=True, two_sided=True)[0], root.mT)
         covs = sym(product(root, half))
         # A variance that later data remove entirely may come out a rounding error below zero.
         covs = jnp.where((eye == 1)[None] & (covs < 0), 0, covs)
-        lagged = product(root[:-1], back.link[1:], half[1:])
+        lagged = product(root[:-1], back.link[1:].mT, half[1:])
         return _with_derivative_of(formula, (covs, lagged), self.system, self.steps)
 
     def draws(

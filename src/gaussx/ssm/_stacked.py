@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._factor.dense import Cholesky
-from .._kernels.arrays import diagonal_of, dot, epsilon, nan_unless, rarely, safe_sqrt, total
+from .._kernels.arrays import diagonal_of, dot, epsilon, nan_unless, rarely, safe_sqrt
 from .._kernels.derivatives import frozen
 from .._kernels.loops import product
 from .._operators.arguments import DENSE_LIMIT, promote
 from ._filter import Series
-from ._process import Process, unsort
+from ._process import Process, ascend, unsort
 from ._smoother import Posterior
 from ._sweep import System
 
@@ -50,11 +50,11 @@ def as_system(op: Stack, columns: int = 0) -> System:
     length = max(len(p.weights()) for p in processes)
     H = [p.weights() * jnp.eye(1, p.states, dtype=dtype) for p in processes]
     H = jnp.hstack([jnp.broadcast_to(h, (length, h.shape[1])) for h in H])
-    zero = jnp.zeros((size, columns), dtype)
+    zero, gaps = jnp.zeros((size, columns), dtype), [(p, p.gaps()) for p in processes]
     return System(
-        _block_diagonal([p.transitions() for p in processes]),
+        _block_diagonal([p.transitions(x) for p, x in gaps]),
         zero[None],
-        _block_diagonal([p.noise() for p in processes]),
+        _block_diagonal([p.noise(x) for p, x in gaps]),
         H[:, None],
         op.noise.reshape(-1, 1, 1),
         zero,
@@ -65,7 +65,7 @@ def as_system(op: Stack, columns: int = 0) -> System:
 def as_series(op: Stack, y: Float[Array, "n 1 k"], mask: Bool[Array, "n 1 1"] | None) -> Series:
     """The same, with its roots and its data."""
     system, fixed = as_system(op, y.shape[2]), frozen(op)
-    noise, first = zip(*(p.roots() for p in fixed.processes), strict=True)
+    noise, first = zip(*(p.roots(p.gaps()) for p in fixed.processes), strict=True)
     roots = frozen(system)._replace(
         Q=_block_diagonal(noise),
         R=safe_sqrt(frozen(system.R)),
@@ -74,14 +74,14 @@ def as_series(op: Stack, y: Float[Array, "n 1 k"], mask: Bool[Array, "n 1 1"] | 
     return Series(system, roots, y, mask)
 
 
-def resolved(op: Stack, pivots: Float[Array, "n 1"]) -> Bool[Array, " n"]:
+def resolved(op: Stack, precision: Float[Array, "n 1 1"]) -> Bool[Array, " n"]:
     """Whether each value has more variance left, given the earlier ones, than round-off."""
-    return pivots[:, 0] ** 2 > (8 * epsilon(pivots)) ** 2 * op.main_diagonal()
+    return precision[:, 0, 0] * op.main_diagonal() < (8 * epsilon(precision)) ** -2
 
 
 def ascends(op: Stack) -> Bool[Array, ""]:
     """Whether the times of every process do."""
-    return total((p.t[1:] < p.t[:-1]).sum() for p in op.processes) == 0
+    return ascend(*(p.t for p in op.processes))
 
 
 def or_dense(usable: Array, size: int, dense: Callable[[], T], linear: Callable[[], T]) -> T:
@@ -105,7 +105,7 @@ def leave_out(
         mean = product(H, posterior.means())
         variance = product(H, posterior.covariances()[0], H.mT)
         variance = variance - frozen(jnp.minimum(variance, 0)) + series.system.R
-        ok = (resolved(ordered, posterior.sweep.white.pivots) | ~seen).all()
+        ok = (resolved(ordered, posterior.sweep.gains.precision) | ~seen).all()
         ok &= (series.system.R >= 0).all()
         mean, variance = (unsort(x[:, 0, 0], order)[count:] for x in (mean, variance))
         return nan_unless(ok, mean), nan_unless(ok, variance)
