@@ -94,4 +94,4 @@ def car(side: int) -> Workload:
     )
 
 
-ROWS = {"numpyro_kronecker": (kronecker, 32, 8), "numpyro_car": (car, 32, 12)}
+ROWS = {"numpyro_kronecker": (kronecker, 24, 8), "numpyro_car": (car, 24, 12)}
