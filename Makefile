@@ -2,6 +2,7 @@
 #
 #   make test        run the tests
 #   make notebooks   run the notebooks and render them into build/notebooks/
+#   make docs        build the site, with the notebooks, into build/site/
 #   make lint        check style, types and import layers
 #   make bench       run the benchmarks, in an environment of their own
 #
@@ -19,24 +20,29 @@ ARGS ?=
 BIN := $(VENV)/bin
 # One stamp for each installed extra, in a folder named after the pin.
 STAMPS := stamps/jax-$(or $(JAX_VERSION),any)
-PAGES := $(patsubst notebooks/%.py,build/notebooks/%.html,$(wildcard notebooks/*.py))
+EXECUTED := $(patsubst notebooks/%.py,build/notebooks/%.ipynb,$(wildcard notebooks/*.py))
+SOURCES := $(shell find src -name '*.py')
 
-.PHONY: test notebooks lint bench $(PAGES)
+.PHONY: test notebooks docs lint bench
+.DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 test: $(VENV)/$(STAMPS)/test
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
-notebooks: $(PAGES)
-
-# JUPYTER_PATH puts the environment's own kernel ahead of any other that is named python3.
 # Coalescing the streams leaves only the last state of each progress bar.
-$(PAGES): build/notebooks/%.html: notebooks/%.py $(VENV)/$(STAMPS)/notebooks
+notebooks: $(EXECUTED)
+	$(BIN)/python -m nbconvert --to html --CoalesceStreamsPreprocessor.enabled=True $^
+
+docs: $(VENV)/$(STAMPS)/docs $(EXECUTED)
+	$(BIN)/python -m mkdocs build --strict
+
+# A notebook runs again only when it, the library or the environment has changed.
+# JUPYTER_PATH puts the environment's own kernel ahead of any other that is named python3.
+$(EXECUTED): build/notebooks/%.ipynb: notebooks/%.py $(SOURCES) $(VENV)/$(STAMPS)/notebooks
 	@mkdir -p $(@D)
 	JUPYTER_PATH="$(abspath $(VENV))/share/jupyter" $(BIN)/python -m jupytext \
-		--to ipynb --set-kernel python3 --execute --output $(@:.html=.ipynb) $<
-	$(BIN)/python -m nbconvert --to html --CoalesceStreamsPreprocessor.enabled=True \
-		$(@:.html=.ipynb)
+		--to ipynb --set-kernel python3 --execute --output $@ $<
 
 lint: $(VENV)/$(STAMPS)/lint
 	$(BIN)/ruff check .
@@ -57,7 +63,7 @@ define install
 	@mkdir -p $(@D) && touch $@
 endef
 
-$(addprefix $(VENV)/$(STAMPS)/,test notebooks lint): pyproject.toml
+$(addprefix $(VENV)/$(STAMPS)/,test notebooks docs lint): pyproject.toml
 	$(call install,$(VENV))
 
 $(BENCH_VENV)/$(STAMPS)/bench: pyproject.toml
