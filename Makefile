@@ -39,10 +39,11 @@ docs: $(VENV)/$(STAMPS)/docs $(EXECUTED)
 
 # A notebook runs again only when it, the library or the environment has changed.
 # JUPYTER_PATH puts the environment's own kernel ahead of any other that is named python3.
+# Importing NumPyro makes tqdm warn that there are no widgets, which would print on the page.
 $(EXECUTED): build/notebooks/%.ipynb: notebooks/%.py $(SOURCES) $(VENV)/$(STAMPS)/notebooks
 	@mkdir -p $(@D)
-	JUPYTER_PATH="$(abspath $(VENV))/share/jupyter" $(BIN)/python -m jupytext \
-		--to ipynb --set-kernel python3 --execute --output $@ $<
+	JUPYTER_PATH="$(abspath $(VENV))/share/jupyter" PYTHONWARNINGS="ignore:IProgress not found" \
+		$(BIN)/python -m jupytext --to ipynb --set-kernel python3 --execute --output $@ $<
 
 lint: $(VENV)/$(STAMPS)/lint
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@ site_name: gaussx
 site_description: Structured Gaussian linear algebra in JAX
 site_dir: build/site
 use_directory_urls: false  # So that the pages also open straight from disk.
-exclude_docs: theme/*.py
+exclude_docs: "*.py*"
 hooks: [docs/theme/hooks.py]
 extra_css: [theme/style.css]
 

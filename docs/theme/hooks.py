@@ -2,6 +2,7 @@
 
 import html
 import re
+from importlib.resources import files as package_files
 from pathlib import Path
 
 from latex2mathml.converter import convert
@@ -20,6 +21,10 @@ def on_config(config):
 
 
 def on_files(files, config):
+    # MathML needs a font with a MATH table, and many systems have none.
+    font = package_files("ziamath.fonts") / "STIXTwoMath-Regular.ttf"
+    files.append(File.generated(config, f"theme/{font.name}", content=font.read_bytes()))
+
     # Coalescing the streams leaves only the last state of each progress bar.
     exporter = MarkdownExporter(preprocessors=[CoalesceStreamsPreprocessor])
     for name in NOTEBOOKS:
@@ -38,11 +43,14 @@ def on_page_markdown(markdown, **_):
 
 
 def on_page_content(content, **_):
-    """Browsers draw MathML themselves, so the site needs no script or font for formulas."""
+    """Browsers draw MathML themselves, so the site needs no script for formulas."""
 
     def mathml(match):
         display = "block" if match["tag"] == "div" else "inline"
-        return convert(html.unescape(match["latex"]), display=display)
+        markup = convert(html.unescape(match["latex"]), display=display)
+        # latex2mathml takes \sim and \log for variables, which get no space around them.
+        markup = markup.replace("<mi>&#x0007E;</mi>", "<mo>∼</mo>")
+        return markup.replace("<mi>log</mi>", '<mo lspace="0" rspace="0.17em">log</mo>')
 
     formula = r'<(?P<tag>span|div) class="arithmatex">\\[(\[](?P<latex>.*?)\\[)\]]</(?P=tag)>'
     return re.sub(formula, mathml, content, flags=re.S)
