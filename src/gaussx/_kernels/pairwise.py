@@ -64,7 +64,7 @@ def _bind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 def _key(x: Any) -> Hashable:
     """A key for a parameter of an operation. Where in doubt, two keys differ."""
     if isinstance(x, ClosedJaxpr | Jaxpr):
-        jaxpr, held = getattr(x, "jaxpr", x), getattr(x, "consts", [])
+        jaxpr, held = (x.jaxpr, x.consts) if isinstance(x, ClosedJaxpr) else (x, [])
         numbering = _Numbering()
         outputs = numbering.run(jaxpr, range(len(jaxpr.constvars) + len(jaxpr.invars)))
         return tuple(numbering.table), tuple(outputs), _key(held)

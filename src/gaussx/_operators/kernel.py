@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import Array, Float, Int
 
 from .._kernels.pairwise import Program
@@ -71,7 +72,10 @@ class KernelOperator(Operator):
         dtype, weak = jax.dtypes.result_type(self.X, self._columns, return_weak_type_flag=True)
         point = jax.ShapeDtypeStruct(self.X.shape[1:], dtype, weak_type=weak)
         self.kernel = jax.tree.map(jnp.asarray, arrays)
-        with jax.default_matmul_precision("highest"):
+        # A trace under explicit mesh axes could not be run under automatic ones.
+        mesh = get_abstract_mesh()
+        mesh = AbstractMesh((), ()) if mesh.explicit_axes else mesh
+        with jax.default_matmul_precision("highest"), use_abstract_mesh(mesh):
             traced = jax.make_jaxpr(entry)(self.kernel, point, point)
         self.captured = [jnp.asarray(x) for x in traced.consts]
         self.program, self.swaps = Program(traced.jaxpr), (False,)
@@ -93,7 +97,7 @@ class KernelOperator(Operator):
     def _entry(self, x: Array, z: Array) -> Float[Array, ""]:
         arrays = [*self.captured, *jax.tree.leaves(self.kernel)]
         values = [self.program(*arrays, *((z, x) if swap else (x, z))) for swap in self.swaps]
-        return (values[0] if len(values) == 1 else 0.5 * sum(values)).astype(self.dtype)
+        return (values[0] if len(values) == 1 else 0.5 * (values[0] + values[1])).astype(self.dtype)
 
     def _tile(self, X: Float[Array, "r ..."], Z: Float[Array, "c ..."]) -> Float[Array, "r c"]:
         return jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))(X, replicated(Z))

@@ -44,7 +44,7 @@ class _Resolvent(NamedTuple):
         return _Resolvent(
             self.value + self.weight * alpha / ratio,
             self.weight * beta / ratio**2,
-            _SHIFTS.astype(alpha.dtype) + beta * self.excess / ratio,
+            jnp.asarray(_SHIFTS, alpha.dtype) + beta * self.excess / ratio,
             self.inside & (ratio[-2] > 0) & (ratio[-1] < 0),
         )
 
@@ -116,7 +116,7 @@ def conjugate_gradients(
 
     # Built from `energy`, so that each part varies over the same devices as its update.
     nothing, true = jnp.zeros_like(energy), jnp.ones_like(energy, bool)
-    shifts = _SHIFTS.astype(b.dtype) + nothing[None]
+    shifts = jnp.asarray(_SHIFTS, b.dtype) + nothing[None]
     resolvent = _Resolvent(jnp.zeros_like(shifts), jnp.ones_like(shifts), shifts, true)
     start = _State(jnp.zeros_like(direction), b, direction, energy, energy > 0, true, resolvent)
     steps, end = lax.while_loop(unfinished, step, (jnp.zeros((), jnp.int32), start))

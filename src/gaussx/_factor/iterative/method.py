@@ -20,7 +20,7 @@ class Iterative(Method):
     Args:
         key: The source of the probes and the pivots. One key gives one result.
         tolerance: The relative residual ‖b − Kx‖ / ‖b‖ that every solve must reach, or be NaN.
-            Default: 1e-6 in float64, and 1e-3 in float32.
+            Default: 1e-6 in float64. In float32, solves aim for 1e-3 and must reach 1e-2.
         max_steps: The most products that one solve may take.
         probes: The random vectors behind log det K and its derivatives, whose errors fall as
             1/√probes.
@@ -36,7 +36,7 @@ class Iterative(Method):
         >>> method = gaussx.Iterative(jax.random.key(0), rank=32)
         >>> F = gaussx.factorize(gaussx.add_diagonal(K, 0.1), method=method)
         >>> print(F.ok, f"{gaussx.logdet(F):.1f} ± {F.logdet_error:.1f}")
-        True -428.5 ± 0.0
+        True -425.2 ± 0.0
     """
 
     seed: UInt32[Array, " 2"]
@@ -75,11 +75,12 @@ class Iterative(Method):
 
     def limit(self, dtype: jnp.dtype) -> float:
         """The largest residual that counts as converged."""
-        return self.tolerance or (1e-6 if dtype == jnp.float64 else 1e-3)
+        return self.tolerance or (1e-6 if dtype == jnp.float64 else 1e-2)
 
     def aim(self, dtype: jnp.dtype) -> float:
         """Where to stop. It leaves room for the updated residual to drift from the true one."""
-        limit = self.limit(dtype)
+        # By default, float32 needs more room: round-off alone often leaves a residual of 1e-3.
+        limit = self.tolerance or min(self.limit(dtype), 1e-3)
         spare = max(1e-4 * limit, float(jnp.finfo(dtype).eps))
         return min(spare, limit / 2) if self.nested else limit / 2
 

@@ -135,8 +135,8 @@ def _has_diagonal(op: Operator) -> bool:
 def _pivoted_cholesky(
     op: Operator, diagonal: Float[Array, " n"], rank: int, key: PRNGKeyArray
 ) -> tuple[Float[Array, "r n"], Float[Array, "r r"], Int[Array, "blocks size"]]:
-    """Pivots are drawn in proportion to the diagonal that is left. The largest entries would
-    all be neighbours, and so make a poor block."""
+    """Pivots are drawn in proportion to the square of the diagonal that is left. The largest
+    entries would all be neighbours, and so make a poor block."""
     size, dtype = len(diagonal), diagonal.dtype
     blocks = -(-min(rank, size) // BLOCK)
     width = -(-min(rank, size) // max(blocks, 1))
@@ -148,7 +148,7 @@ def _pivoted_cholesky(
     def eliminate(carry: tuple[Array, ...], at: Array) -> tuple[tuple[Array, ...], Array]:
         L, mixing, left = carry
         noise = jax.random.gumbel(jax.random.fold_in(key, at), (size,), dtype)
-        idx = lax.top_k(jnp.log(jnp.maximum(left, floor * diagonal)) + noise, width)[1]
+        idx = lax.top_k(2 * jnp.log(jnp.maximum(left, floor * diagonal)) + noise, width)[1]
         earlier = L[:, idx].T
         rows = op.rows(idx) - dot(earlier, L)
         # Eigenvectors let a block drop the directions in which its pivots repeat each other.

@@ -38,7 +38,7 @@ def inverse_root_product(
     """R · white, where RRᵀ = K⁻¹."""
     z, fixed = P.colour(white), frozen(K)
     size, count = z.shape
-    shifts, weights = quadrature(method.limit(z.dtype))
+    shifts, weights = quadrature(method.aim(z.dtype))
     together = max(g for g in range(1, len(shifts) + 1) if _fits(g, len(shifts), count))
 
     def add(total: Array, nodes: Array) -> tuple[Array, None]:
@@ -55,7 +55,7 @@ def inverse_root_product(
         return total + (x.reshape(size, together, count) * nodes[1][None, :, None]).sum(1), None
 
     nodes = np.stack([shifts, weights / (1 + shifts)]).reshape(2, -1, together).swapaxes(0, 1)
-    return lax.scan(add, jnp.zeros_like(z), nodes.astype(z.dtype))[0]
+    return lax.scan(add, jnp.zeros_like(z), jnp.asarray(nodes, z.dtype))[0]
 
 
 def _fits(together: int, shifts: int, count: int) -> bool:
