@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from . import latent, results, units, workloads
+from . import latent, matrix_free, probabilistic, results, state_space, units, workloads
 from .harness import QUICK, Effort, Row, attempt, measure
 
 EFFORT = Effort(rounds=7, warm_s=0.25, timed_s=0.3)
@@ -21,6 +21,9 @@ ROWS = {  # name: (workload, its size, its size under --quick)
     "factorize": (workloads.reused_factor, 2000, 100),
     "series": (workloads.series_precision, 1_000_000, 200),
     **latent.ROWS,
+    **state_space.ROWS,
+    **matrix_free.ROWS,
+    **probabilistic.ROWS,
 }
 
 

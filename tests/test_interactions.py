@@ -199,3 +199,11 @@ def test_the_gradient_of_diag_inv_beside_a_tiny_diagonal_entry():
 
     Z = np.linalg.inv(np.diag(d) + U @ U.T)
     assert_allclose(jax.jit(jax.grad(total))(d), -(Z * Z).sum(0), rtol=1e-10)
+
+
+def test_a_covariance_that_a_constraint_made_singular_has_no_density():
+    def logp(scale):
+        law = gx.MultivariateNormal(0, scale * jnp.eye(3, dtype="f4"))
+        return law.constrain(np.ones(3, "f4"), 0).log_prob(np.zeros(3, "f4"))
+
+    assert np.isnan(jax.jit(jax.vmap(logp))(jnp.arange(1, 40, dtype="f4"))).all()

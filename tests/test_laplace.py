@@ -190,10 +190,14 @@ def test_uniform_noise_keeps_a_large_kronecker_prior():
     assert_allclose(fit.log_marginal_likelihood, expected, rtol=1e-11)
 
 
-def test_student_t_with_outliers():
+@pytest.mark.parametrize("K", [lambda: rbf(0.7), lambda: gx.ssm.Matern(T, 1.0)])
+def test_student_t_with_outliers(K):
     y = np.sin(2 * T) + 6 * (np.arange(N) % 9 == 4)
-    fit = gx.laplace(MVN(0, rbf(0.7)), ExponentialFamily(obs.StudentT)(y, sigma=0.2, nu=3))
-    expected = reference(rbf(0.7), lambda x: jax.scipy.stats.t.logpdf(y, 3, x, 0.2).sum())
+    prior = MVN(0, K())
+    fit = gx.laplace(prior, ExponentialFamily(obs.StudentT)(y, sigma=0.2, nu=3))
+    expected = reference(
+        prior.cov_operator.as_matrix(), lambda x: jax.scipy.stats.t.logpdf(y, 3, x, 0.2).sum()
+    )
     results = fit.posterior.mean, fit.posterior.variance, fit.log_marginal_likelihood
     for got, want in zip(results, expected, strict=True):
         assert_allclose(got, want, rtol=1e-8, atol=1e-9)
@@ -238,6 +242,18 @@ def test_failures_are_nan_for_that_member_alone():
     assert values.dtype == "f4"
     assert_allclose(values[0], expected[2], rtol=1e-5)
     assert list(np.isnan(values)) == list(np.isnan(slopes)) == [False, False, True, True]
+
+
+def test_a_scalar_function_with_a_large_offset_in_float32():
+    y = np.array([3, -2, 5, 0.125], "f4")
+
+    def log_t(x, offset):
+        return jax.scipy.stats.t.logpdf(x, 4, y + offset, 0.25).sum()
+
+    lik = obs.AutoDiffObservationModel(log_t, 4, ["offset"])(offset=np.float32(1e3))
+    fit = gx.laplace(MVN(1e3, 100 * np.eye(4, dtype="f4")), lik)
+    expected = reference(100 * np.eye(4), lambda x: log_t(x, np.float64(0)), y)
+    assert_allclose(fit.log_marginal_likelihood, expected[2], rtol=1e-5)
 
 
 def test_no_mode_is_not_convergence():

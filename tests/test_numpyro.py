@@ -335,13 +335,10 @@ def test_predictive_with_and_without_centring():
     assert_moments(np.hstack([draws["x"], draws["w"]]).reshape(3000, -1), np.tile(loc, 4), joint)
 
 
-def test_a_product_of_intrinsic_priors_must_be_non_centred():
+def test_a_product_of_intrinsic_priors_can_be_non_centred():
     def model():
         cov = gmrf.besag(GRAPH).cov_operator
         return numpyro.sample("x", MultivariateNormal(0, gaussx.Kronecker(cov, cov)))
-
-    with pytest.raises(ValueError, match="several intrinsic priors"):
-        jax.eval_shape(lambda: log_density(model, (), {}, {"x": jnp.zeros(25)})[0])
 
     def field(z):
         moved = handlers.reparam(model, {"x": NonCenteredReparam()})

@@ -380,3 +380,14 @@ def test_a_large_band_with_an_intercept():
     H = obs.loghessian(np.zeros(n), lik)
     assert len(H.pattern) == 5 * n - 6
     assert_allclose(H.values[0], -(n - 2) * special.expit(0) ** 2)
+
+
+def test_a_mutable_array_counts_as_dense():
+    def f(x):
+        ref = jax.new_ref(jnp.zeros(20))
+        ref[...] = x[::-1]
+        return ref[...] + x
+
+    lik = obs.NonlinearLeastSquaresModel(f, 20)(np.zeros(20), sigma=1.0)
+    expected = -2 * (np.eye(20) + np.eye(20)[::-1])
+    np.testing.assert_allclose(obs.loghessian(np.zeros(20), lik).as_matrix(), expected)

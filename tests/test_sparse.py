@@ -172,6 +172,8 @@ def test_an_equal_pattern_is_traced_once():
     [
         (lambda: gx.factorize(sp.triu(Q)), "only its upper triangle"),
         (lambda: MVN.from_precision(0, gx.add_diagonal(sp.tril(Q), 1)).variance, "lower triangle"),
+        (lambda: MVN.from_precision(0, sp.triu(Q)).update(design(2, N), [1, 1], 1), "triangle"),
+        (lambda: gx.factorize(gx.gmrf.random_walk(4).cov_operator), "constrained covariance"),
         (lambda: gx.Sparse(([0, 3], [0, 1]), [1, 2], (3, 3)), "`rows` holds 3"),
         (lambda: gx.Sparse(([0.0], [0.0]), [1]), "must hold integers"),
         (lambda: gx.Sparse(([0, 1], [0, 1]), [1]), r"`values` must have shape \(2,\)"),
@@ -267,6 +269,41 @@ def test_constraints_on_a_singular_precision():
     assert_allclose([logp, entropy], [reduced.logpdf(z), reduced.entropy()], rtol=1e-12)
     assert_allclose(slope, 2 - z @ np.linalg.solve(reduced.cov, z) / 2, rtol=1e-12)
     assert_allclose(draws @ A.T, [[1, 2]] * 3, rtol=1e-12)
+
+
+def test_laws_derived_from_an_intrinsic_prior():
+    walk = gx.gmrf.random_walk
+
+    @jax.jit
+    def run(sd):
+        given = walk(6, sd=sd).condition([0], [0.3])
+        both = MVN(0, gx.Kronecker(walk(3, sd=sd).cov_operator, walk(4).cov_operator))
+        singular = walk(6, sd=sd).marginal(np.arange(6)[::-1]).log_prob(np.zeros(6))
+        return given.mean, given.log_prob(given.mean), both.entropy(), singular
+
+    K3, K4, K = (
+        np.linalg.pinv((sp.diags_array(path(n).sum(1)) - path(n)).toarray(), 1e-9)
+        for n in (3, 4, 6)
+    )
+    mean, logp, entropy, singular = run(1.0)
+    assert_allclose(mean, 0.3 * K[1:, 0] / K[0, 0], rtol=1e-12)
+    variances = np.linalg.eigvalsh(K[1:, 1:] - np.outer(K[0, 1:], K[0, 1:]) / K[0, 0])[1:]
+    assert_allclose(logp, -0.5 * np.log(2 * np.pi * variances).sum(), rtol=1e-12)
+    variances = np.linalg.eigvalsh(np.kron(K3, K4))[-6:]
+    assert_allclose(entropy, 0.5 * np.log(2 * np.pi * np.e * variances).sum(), rtol=1e-12)
+    assert np.isnan([singular, *(run(sd)[3] for sd in (0.7, 1.3, 2.0))]).all()
+
+
+def test_a_constraint_pins_the_entry_that_the_precision_leaves_free():
+    law = MVN.from_precision(0, np.diag([1.0, 1, 0])).constrain(np.ones(3), 0)
+    assert_allclose(law.variance, [1, 1, 2], rtol=1e-13)
+
+
+def test_a_dense_row_in_a_design_costs_one_solve():
+    P = precision(path(20_000))
+    A = sp.vstack([np.ones((1, 20_000)), design(3, 20_000)]).tocsr()
+    expected = np.diag(A @ scipy.sparse.linalg.spsolve(P, A.T.toarray()))
+    assert_allclose(MVN.from_precision(0, P).predict(A).variance, expected, rtol=1e-11)
 
 
 def test_conditioning_on_half_of_a_large_field():

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ._factor.base import Factorization
+from ._factor.constrained import precision_form
 from ._factor.inverse import invert
 from ._factor.iterative.factor import Krylov
 from ._factor.iterative.method import Iterative
@@ -48,6 +49,11 @@ def factorize(op: OperatorLike, method: Iterative | None = None) -> Factorizatio
 @on_any_mesh
 def _factorize(op: OperatorLike, method: Iterative | None) -> Factorization:
     op = promote(as_square(op, "op"))
+    if (form := precision_form(op)) is not None and form.constraints is not None:
+        raise ValueError(
+            "`op` is a constrained covariance, which is singular and has no factorisation. "
+            "Give it to MultivariateNormal as it is."
+        )
     return factor(op, True) if method is None else Krylov.of(op, method)
 
 
@@ -99,6 +105,8 @@ def cholesky(op: OperatorLike) -> Operator:
     L keeps the structure of diagonals, Kronecker products, the block operators, and a
     diagonal plus low rank. Other structures give a dense L, within the dense limit.
 
+    It costs one factorisation.
+
     Example:
         >>> print(gaussx.cholesky([[4, 2], [2, 2]]).as_matrix())
         [[2. 0.]
@@ -114,6 +122,8 @@ def sqrt(op: OperatorLike) -> Operator:
 
     S keeps the structure of diagonals, blocks, Kronecker products and sums with or without
     d·I, and d·I plus low rank. Other structures give a dense S, within the dense limit.
+
+    It costs one factorisation.
 
     Example:
         >>> print(gaussx.sqrt([[5, 4], [4, 5]]).as_matrix().round(4))

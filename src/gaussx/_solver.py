@@ -31,6 +31,8 @@ class StructuredSolver(lx.AbstractLinearSolver):
     lineax raises on a failed solve, and always does in derivatives. Call `gaussx.solve` where
     a failure must give NaN instead.
 
+    It costs one factorisation, and then one solve for each vector.
+
     Example:
         >>> op = gaussx.Kronecker([[2, 1], [1, 2]], jnp.eye(2))
         >>> print(lx.linear_solve(op, jnp.full(4, 3.0), gaussx.StructuredSolver()).value)

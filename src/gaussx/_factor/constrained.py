@@ -1,11 +1,13 @@
 """Gaussians given by a precision, on the subspace where Ax = 0."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._kernels.arrays import (
     dot,
@@ -13,11 +15,13 @@ from .._kernels.arrays import (
     nan_unless,
     nonnegative,
     plus_diagonal,
+    probe,
     tdot,
     unit_columns,
 )
 from .._kernels.derivatives import frozen
 from .._operators.alias import Alias
+from .._operators.arguments import find_part
 from .._operators.base import PSD, Operator, Scaled, Sum, Tags
 from .._operators.block_diag import BlockDiag
 from .._operators.declared import psd, undeclared
@@ -88,10 +92,10 @@ class Subspace(Factorization):
     def of(cls, op: Constrained) -> "Subspace":
         P, A = op.precision, op.A
         count, size = A.shape
-        # The entries that the constraints determine best are those that P can leave free.
-        pins = lax.linalg.lu(frozen(A).T)[2][:count]
         diagonal = frozen(P).main_diagonal()
         typical = jnp.where(diagonal.any(), diagonal.mean(), 1)
+        # The entries that the constraints determine best, and P least, are those it can leave free.
+        pins = _pivots(A * lax.rsqrt(diagonal + epsilon(A) * typical)[None])[:count]
         raises = jnp.where(diagonal[pins] > 0, diagonal[pins], typical)
         pinned = factor(Sum(P, Diagonal(jnp.zeros(size, A.dtype).at[pins].set(raises), size)), True)
         E = unit_columns(size, pins, A.dtype) * jnp.sqrt(raises)[None]
@@ -127,20 +131,17 @@ class Subspace(Factorization):
 
     def project(self, x: Float[Array, "n c"]) -> Float[Array, "n c"]:
         """The nearest points of the subspace."""
-        return x - tdot(self.A, self._row_gram().apply_inverse(dot(self.A, x)))
+        return x - shortest(self.A, dot(self.A, x))
 
     def holds(self, x: Float[Array, "n c"], scale: Array | float = 1.0) -> Bool[Array, ""]:
         """Whether the columns of `x`, computed from numbers of that scale, lie in the subspace."""
         return abs(x - self.project(x)).max() <= epsilon(x) ** 0.5 * scale
 
-    def _row_gram(self) -> Cholesky:
-        return Cholesky.of(dot(self.A, self.A.T))
-
     def apply_inverse(self, b: Float[Array, "n c"]) -> Float[Array, "n c"]:
         return self.project(self.precision.matmul(self.project(b)))
 
     def log_abs_det(self) -> Float[Array, ""]:
-        rows = self._row_gram().log_abs_det() - self.normals.log_abs_det()
+        rows = Cholesky.of(dot(self.A, self.A.T)).log_abs_det() - self.normals.log_abs_det()
         return rows - self.pinned.log_abs_det() - self.pin_logdet
 
     def root(self) -> Root:
@@ -153,6 +154,16 @@ class Subspace(Factorization):
         return side_by_side(
             [Root(free.width, constrained), Root(len(self.A), Dense(self.W).matmul)]
         )
+
+
+def shortest(A: Float[Array, "k n"], e: Float[Array, "k c"]) -> Float[Array, "n c"]:
+    """The shortest x with Ax = e."""
+    return tdot(A, Cholesky.of(dot(A, A.T)).apply_inverse(e))
+
+
+def _pivots(A: Float[Array, "k n"]) -> Int[Array, " n"]:
+    """An order of the columns in which the first k are independent."""
+    return lax.linalg.lu(frozen(A).T)[2]
 
 
 @root.register
@@ -189,15 +200,18 @@ def precision_form(cov: Operator) -> PrecisionForm | None:
             A = BlockDiag(*rows).as_matrix() if any(map(len, rows)) else None
             return PrecisionForm(BlockDiag(*(form.precision for form in forms)), A)
         case Kronecker() if cov.is_square_by_factor and (forms := _forms(cov.factors)):
-            precision = Kronecker(*(form.precision for form in forms))
-            if not (count := sum(form.constraints is not None for form in forms)):
-                return PrecisionForm(precision, None)
-            if count > 1:
-                return None
-            rows = [jnp.eye(P.shape[0], dtype=cov.dtype) if A is None else A for P, A in forms]
-            return PrecisionForm(precision, reduce(jnp.kron, rows))
+            return reduce(_kronecker, forms)
     precision = cov.inverted()
     return precision and PrecisionForm(precision, None)
+
+
+def _kronecker(first: PrecisionForm, second: PrecisionForm) -> PrecisionForm:
+    (P, A), (Q, B) = first, second
+    size, rows = P.shape[0], [] if A is None else [jnp.kron(A, jnp.eye(Q.shape[0], dtype=A.dtype))]
+    if B is not None:  # Where A determines an entry, B's constraints follow from the others.
+        free = jnp.arange(size) if A is None else _pivots(A)[len(A) :]
+        rows.append(jnp.kron(unit_columns(size, free, B.dtype).T, B))
+    return PrecisionForm(Kronecker(P, Q), jnp.vstack(rows) if rows else None)
 
 
 def _forms(parts: tuple[Operator, ...]) -> list[PrecisionForm]:
@@ -215,12 +229,23 @@ def _forms(parts: tuple[Operator, ...]) -> list[PrecisionForm]:
     return [form or inverted(part) for form, part in zip(forms, parts, strict=True)]
 
 
+def _largest_gain(apply: Callable[[Array], Array], op: Operator) -> Float[Array, ""]:
+    """A lower bound on the largest eigenvalue of a map, from two steps of the power method."""
+    x = apply(probe(op.shape[0], op.dtype))
+    return abs(apply(x / abs(x).max())).max()
+
+
 def on_support(cov: Operator) -> Factorization:
     """The factorisation of a covariance, on the subspace that its constraints leave."""
     form = precision_form(cov)
-    if form is None:
-        return factor(cov, True)
-    if form.constraints is None:
-        F = factor(form.precision, True)
-        return Inverted(F.ok, F)
-    return Subspace.of(Constrained(form.precision, form.constraints))
+    if form is not None and form.constraints is not None:
+        return Subspace.of(Constrained(form.precision, form.constraints))
+    F = factor(cov if form is None else form.precision, True)
+    # A singular covariance has no density, but round-off can leave it a tiny positive pivot.
+    if find_part(cov, Constrained) is not None:
+        G = frozen(F)
+        condition = _largest_gain(G.matmul, G) * _largest_gain(G.apply_inverse, G)
+        F = eqx.tree_at(lambda F: F.ok, F, F.ok & (condition < 1 / (32 * epsilon(condition))))
+    elif isinstance(F, Cholesky):
+        F = eqx.tree_at(lambda F: F.ok, F, F.ok & (F.headroom() > 8 * epsilon(F.matrix)))
+    return F if form is None else Inverted(F.ok, F)

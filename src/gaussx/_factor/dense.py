@@ -89,7 +89,7 @@ class Cholesky(Frozen):
 
     def headroom(self) -> Float[Array, ""]:
         """The smallest share of its diagonal entry that a pivot kept."""
-        return frozen(self.factor.pivots() ** 2 / diagonal_of(self.matrix)).min(initial=1)
+        return frozen(self.factor).headroom(frozen(self.matrix))
 
     def root(self) -> Root:
         # Nearer to singular than this, L is too rough a function of K to differentiate.

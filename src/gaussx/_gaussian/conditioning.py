@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._factor.base import unwrapped
-from .._factor.constrained import holds_inverse
+from .._factor.constrained import PrecisionForm, holds_inverse, precision_form, shortest
 from .._factor.dense import Cholesky
-from .._factor.inverse import Inverse, inverse_of
+from .._factor.inverse import inverse_of
 from .._factor.iterative.updated import iterative_update
 from .._factor.roots import whiten
 from .._factor.table import factor
@@ -18,7 +18,7 @@ from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, 
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled
 from .._operators.congruence import Congruence, Selection, Submatrix, restrict
-from .._operators.declared import psd, undeclared
+from .._operators.declared import psd
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import LowRankUpdate
 from .._operators.normalise import is_dense, normalise
@@ -67,9 +67,9 @@ def compiled_conditional(
     term, *others = normalise(unwrapped(K))
     if not others and (own := term.conditioned(seen, rest, residual)) is not None:
         return loc[rest] + own[0][:, 0], psd(own[1].scaled(one))
-    P = undeclared(K).inverted()
-    if P is not None and holds_inverse(P):
-        P = None
+    P, A = precision_form(K) or (None, None)
+    if P is not None and (holds_inverse(P) or (A is not None and len(A) >= len(rest))):
+        P, A = None, None
     H, exact = Selection(seen, size), Diagonal(jnp.zeros((), loc.dtype), count)
     if P is None and (own := iterative_update(K, H, exact, residual)) is not None:
         return loc[rest] + own[0][rest, 0], psd(restrict(own[1], rest).scaled(one))
@@ -87,9 +87,13 @@ def compiled_conditional(
         accurate = abs(G.apply_inverse(G.matmul(x)) - x).max() < epsilon(x) ** 0.25
         P = inverse_of(F).scaled(nan_unless(F.ok & accurate, one))
     if P is not None:
-        pull = P.matmul(H.T.matmul(residual))[rest]
-        posterior = Inverse(standard_form(psd(restrict(P, rest).scaled(one))))
-        return loc[rest] - posterior.matmul(pull)[:, 0], posterior
+        # Move the observed entries, and the others enough to keep the constraints. Then relax.
+        moved = H.T.matmul(residual)
+        if A is not None:
+            moved = moved.at[rest].set(shortest(A[:, rest], -dot(A, moved)))
+        part = standard_form(psd(restrict(P, rest).scaled(one)))
+        posterior = PrecisionForm(part, None if A is None else A[:, rest]).covariance()
+        return loc[rest] + (moved[rest] - posterior.matmul(P.matmul(moved)[rest]))[:, 0], posterior
 
     check_dense(count, f"{count:,} observed entries out of {size:,} of this structure")
     cross = K.rows(seen)

@@ -42,8 +42,9 @@ def log_marginal_likelihood(
         mask: Booleans of shape (n,), True where `y` was observed. The rest of `y` may be NaN.
 
     It costs one factorisation, and its gradient about two more. A mask costs nothing on dense,
-    low-rank and block tridiagonal structures, or blocks of those. On others, m missing values
-    cost m solves and an m×m factorisation if the mask is concrete; a traced one takes a dense step.
+    low-rank, block tridiagonal, sparse and Matérn structures, or blocks of those. On others, m
+    missing values cost m solves and an m×m factorisation if the mask is concrete; a traced one
+    takes a dense step.
 
     Example:
         >>> K = [[2, 1], [1, 2]]

@@ -64,6 +64,7 @@ class MultivariateNormal(eqx.Module):
 
     loc: Float[Array, " n"]
     cov_operator: Operator
+    """The covariance, as an operator."""
 
     def __init__(self, loc: ArrayLike, cov_operator: OperatorLike):
         cov = standard_form(as_square(cov_operator, "cov_operator"))
@@ -88,6 +89,8 @@ class MultivariateNormal(eqx.Module):
     def variance(self) -> Float[Array, " n"]:
         """The marginal variances, of shape (n,). None is ever below zero.
 
+        It costs `diag`, or `diag_inv` in precision form.
+
         Example:
             >>> print(gaussx.MultivariateNormal(0, gaussx.Toeplitz([2, 1])).variance)
             [2. 2.]
@@ -111,6 +114,8 @@ class MultivariateNormal(eqx.Module):
 
         The covariance may be singular. In a sum of structured terms, each but the low-rank
         ones must be positive semi-definite, since each is drawn separately.
+
+        It costs one factorisation, and one product for each draw.
 
         Example:
             >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
@@ -156,6 +161,8 @@ class MultivariateNormal(eqx.Module):
 
         Its variances cost one product with K for each row of A, and no rows × rows matrix.
 
+        With A of shape (m, n), it is N(Aμ, AKAᵀ + R).
+
         Example:
             >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
             >>> print(p.predict([[1, 1]], noise=1).variance)
@@ -168,6 +175,8 @@ class MultivariateNormal(eqx.Module):
 
         m observations cost m products with K and O(nm² + m³). If H is diagonal, or the prior
         is in precision form, the update adds precisions instead; `noise` must then be positive.
+
+        With H of shape (m, n) and y of shape (m,), the mean is μ + KHᵀ(HKHᵀ + R)⁻¹(y − Hμ).
 
         Example:
             >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])
@@ -182,6 +191,8 @@ class MultivariateNormal(eqx.Module):
         In precision form, the precision need only be positive definite where Ax = 0, which
         makes an intrinsic prior exact. The result then has a density on the subspace Ax = e,
         and `log_prob` projects its argument onto that. It adds 2k solves to a factorisation.
+
+        A has shape (k, n), and e has shape (k,) or is a scalar.
 
         Example:
             >>> p = gaussx.MultivariateNormal([1, 2], [[2, 1], [1, 2]])

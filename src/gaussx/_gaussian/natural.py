@@ -31,6 +31,8 @@ class GaussianExpFam(eqx.Module):
     may be singular, as a likelihood site is, and needs no tag. Like terms merge, so with a
     dense prior the result has the pytree structure of the prior and can be a `scan` carry.
 
+    `eta1` has shape (n,), and `eta2` is n×n.
+
     Example:
         >>> prior = gaussx.GaussianExpFam(*gaussx.to_natural(0, [[4]]))
         >>> site = gaussx.GaussianExpFam(eta1=[5], eta2=[[-0.5]])
@@ -60,6 +62,8 @@ class GaussianExpFam(eqx.Module):
         """The site of y = Hx + ε: η₁ = HᵀR⁻¹y and η₂ = −½HᵀR⁻¹H, where R is `noise`.
 
         `noise` is a scalar, a vector or an operator. With m < n rows, η₂ is kept as rank m.
+
+        It costs solves with `noise`.
 
         Example:
             >>> site = gaussx.GaussianExpFam.from_observation(H=[[1, 0]], y=[5], noise=2)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._factor.base import Root, unwrapped
-from .._factor.constrained import PrecisionForm
+from .._factor.constrained import PrecisionForm, shortest
 from .._factor.dense import Cholesky
 from .._factor.inverse import Inverse
 from .._factor.iterative.updated import iterative_update
@@ -214,5 +214,5 @@ def precision_constrain(
         rows = jnp.vstack([form.constraints, rows])
         gap = jnp.pad(gap, ((len(form.constraints), 0), (0, 0)))
     cov = PrecisionForm(form.precision, rows).covariance()
-    step = tdot(rows, Cholesky.of(dot(rows, rows.T)).apply_inverse(gap))
+    step = shortest(rows, gap)
     return mean + (step - cov.matmul(form.precision.matmul(step)))[:, 0], cov

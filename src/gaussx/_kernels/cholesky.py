@@ -54,6 +54,10 @@ class CholeskyFactor(eqx.Module):
         """log det K."""
         return 2 * jnp.log(self.pivots()).sum()
 
+    def headroom(self, matrix: Float[Array, "n n"]) -> Float[Array, ""]:
+        """The smallest share of its diagonal entry in K that a pivot kept."""
+        return (self.pivots() ** 2 / diagonal_of(matrix)).min(initial=1)
+
     def ok(self) -> Bool[Array, ""]:
         """Whether every pivot is positive and finite."""
         return jnp.isfinite(self.logdet())
@@ -64,7 +68,7 @@ def cholesky_factor(matrix: Float[Array, "n n"]) -> CholeskyFactor:
     if 0 < len(matrix) <= TINY:
         return _Unrolled(_unrolled_cholesky(matrix))
     # LAPACK is column-major, so it reads and writes transposes without a copy.
-    return _Blocked(lax.linalg.cholesky(sym(matrix).T, symmetrize_input=False).T)
+    return Blocked(lax.linalg.cholesky(sym(matrix).T, symmetrize_input=False).T)
 
 
 def _triangular_solve(lower: Array, b: Array, transpose: bool = False) -> Array:
@@ -72,7 +76,7 @@ def _triangular_solve(lower: Array, b: Array, transpose: bool = False) -> Array:
     return solve(lower, b, left_side=True, lower=True, transpose_a=transpose)
 
 
-class _Blocked(CholeskyFactor):
+class Blocked(CholeskyFactor):
     upper: Float[Array, "n n"]
 
     def lower(self) -> Float[Array, "n n"]:
@@ -240,6 +244,11 @@ class _Unrolled(CholeskyFactor):
         n, L = self._unpack()
         reciprocals = [L[i, i] for i in range(n)]
         return jnp.isfinite(total(reciprocals)) & (reduce(jnp.minimum, reciprocals) > 0)
+
+    @_traced_once
+    def headroom(self, matrix: Float[Array, "n n"]) -> Float[Array, ""]:
+        (n, L), K = self._unpack(), _rows(matrix.ravel())
+        return 1 / reduce(jnp.maximum, [L[i, i] ** 2 * K[i * n + i] for i in range(n)])
 
     @_traced_once
     def inverse(self) -> Float[Array, "n n"]:

@@ -12,7 +12,7 @@ from .._gaussian.distribution import MultivariateNormal
 from .._kernels.arrays import nan_unless
 from .._kernels.devices import on_any_mesh
 from .._operators.arguments import ArrayLike, promote
-from ..observations import Likelihood
+from ..observations._base import Likelihood, as_likelihood
 from .newton import find_mode
 from .priors import as_prior
 
@@ -84,12 +84,7 @@ def laplace(
             f"`prior` must be a MultivariateNormal, got {type(prior).__name__}. "
             "Wrap a covariance: gaussx.MultivariateNormal(0, cov)."
         )
-    if not isinstance(likelihood, Likelihood):
-        raise TypeError(
-            f"`likelihood` must be a likelihood, got {type(likelihood).__name__}. "
-            "Call a model with its data to get one: model(y, **hyperparams)."
-        )
-    size = prior.cov_operator.shape[0]
+    size, likelihood = prior.cov_operator.shape[0], as_likelihood(likelihood, "likelihood")
     if likelihood.n_latent not in (None, size):
         raise ValueError(
             f"`prior` has {size} entries, but `likelihood` is for {likelihood.n_latent}."

@@ -33,7 +33,7 @@ class _State(NamedTuple):
     stuck: Bool[Array, ""]
 
 
-def _advance(prior: Prior, lik: Likelihood, state: _State) -> _State:
+def _advance(prior: Prior, lik: Likelihood, state: _State, max_steps: int) -> _State:
     """Factorise, then take steps with those factors for as long as they converge quickly."""
     x = prior.loc + prior.offset(state.u) + state.stray
     W = lik.curvature(x)
@@ -45,7 +45,7 @@ def _advance(prior: Prior, lik: Likelihood, state: _State) -> _State:
     def step(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         old, fresh = carry[0], carry[0].steps == state.steps
         new, full = _step(prior, lik, W, system, old, fresh)
-        quick = fresh | (new.decrement < 0.01 * old.decrement)
+        quick = (fresh | (new.decrement < 0.01 * old.decrement)) & (new.steps < max_steps)
         # A failure is final only if no better matrix is left to try.
         stuck = new.stuck & fresh & (lik.concave | ~state.exact)
         return new._replace(exact=full, stuck=stuck), full & quick & ~new.converged
@@ -60,18 +60,18 @@ def _step(
     u, stray = state[:2]
     offset, pull = prior.offset(u), prior.pull(u)
     x = prior.loc + offset + stray
-    terms, slope = lik.pointwise_loglik(x), lik.loggrad(x)
+    terms, slope = lik.summands(x), lik.loggrad(x)
     du = system.solve(slope - pull + W @ stray)
     moved = prior.offset(du)
     dx, bend = moved - stray, (moved * prior.pull(du)).sum()
     decrement, eps = (dx * (W @ dx)).sum() + bend, epsilon(x)
-    sizes = len(x) + abs(terms).sum() + abs(offset * pull).sum() + abs(x * (W @ x)).sum()
-    noise = 8 * eps * sizes
+    sizes = len(x) + abs(terms).sum() + abs(offset * pull).sum() + abs(x * slope).sum()
+    noise = 8 * eps * (sizes + eps * abs(x * (W @ x)).sum())
     usable = system.ok & (decrement >= -noise)
 
     def too_long(t: Array) -> Array:
         # The rise of the log-posterior, in terms that need no prior density at `stray`.
-        remainder = (lik.pointwise_loglik(x + t * dx) - terms).sum() - t * (slope * dx).sum()
+        remainder = (lik.summands(x + t * dx) - terms).sum() - t * (slope * dx).sum()
         rise = remainder + t * decrement - 0.5 * t * t * bend
         return usable & (t > _SHORTEST) & ~(rise >= 1e-4 * t * decrement - noise)
 
@@ -101,7 +101,7 @@ def find_mode(
     no, zero = jnp.array(False), jnp.zeros((), start.dtype)
     state = lax.while_loop(
         lambda state: ~state.converged & ~state.stuck & (state.steps < max_steps),
-        lambda state: _advance(fixed, data, state),
+        lambda state: _advance(fixed, data, state, max_steps),
         _State(0 * start, start - fixed.loc, no, zero, jnp.array(0), no, no),
     )
     u = _differentiable((prior, lik, state))

@@ -16,13 +16,15 @@ from .._factor.precision import semidefinite
 from .._factor.table import factor
 from .._kernels.arrays import epsilon, nan_unless, safe_sqrt, unit_columns
 from .._kernels.derivatives import frozen
+from .._operators.arguments import check_dense
 from .._operators.base import Operator, Product, Sum
+from .._operators.block_diag import BlockDiag
 from .._operators.congruence import Congruence, rescale
 from .._operators.declared import psd
 from .._operators.dense import Dense
 from .._operators.diagonal import Diagonal
 from .._operators.low_rank import Outer
-from .._operators.normalise import is_dense, simplify
+from .._operators.normalise import is_dense, normalise, simplify, split_low_rank
 from .._operators.sparse import Sparse, holds_sparse
 from .._operators.sparsify import as_sparse
 from ..observations import Likelihood
@@ -161,4 +163,9 @@ def as_prior(loc: Vector, cov: Operator, lik: Likelihood) -> Prior:
         return ByPrecision(loc, PrecisionForm(P, None))
     touched = len(A.pattern) if isinstance(A, Sparse) else len(loc)
     dense = is_dense(K) or (form is not None and is_dense(form.precision))
+    if not (dense or lik.concave or 2 * touched < len(loc)):
+        # Only these structures can take negative weights on every entry.
+        base = split_low_rank(normalise(K))[1]
+        if dense := not all(isinstance(term, Diagonal | BlockDiag) for term in base):
+            check_dense(len(loc), "this covariance under a likelihood that is not concave")
     return ByCovariance(loc, Dense(K.as_matrix()) if dense else K, touched)

@@ -41,6 +41,12 @@ def unbatched(leaf: Array, ndim: int) -> tuple[int, ...]:
     return leaf.shape
 
 
+def find_part(tree: Any, cls: type[T]) -> T | None:
+    """The first node of that class anywhere in `tree`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, cls))
+    return next((node for node in nodes if isinstance(node, cls)), None)
+
+
 def is_sparse_matrix(x: Any) -> bool:
     """Whether `x` is a sparse matrix from SciPy or JAX. Importing either to ask is slow."""
     return (hasattr(x, "tocsr") or hasattr(x, "n_sparse")) and x.ndim == 2

@@ -48,6 +48,8 @@ def psd(op: OperatorLike) -> Operator:
     `solve`, `logdet` and `inv` then use the algorithms for covariances, and give NaN if the
     declaration is false. Gaussian functions and `factorize` need no declaration.
 
+    It computes nothing.
+
     Example:
         >>> print(gaussx.solve(gaussx.psd([[2, 1], [1, 2]]), [3, 3]))
         [1. 1.]

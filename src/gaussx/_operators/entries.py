@@ -63,6 +63,14 @@ def entries_at(op: Operator, rows: Indices, columns: Indices) -> Float[Array, " 
 
 def sandwich_diagonal(A: Sparse, K: Operator) -> Float[Array, " m"] | None:
     """diag(AKAᵀ), from the entries of K that a row of A joins."""
+    # A long row joins more entries than a product with K would touch.
+    is_long = np.diff(A.pattern.row_starts) ** 2 > 8 * A.shape[1] + 256
+    if len(long := np.flatnonzero(is_long)):
+        short = np.flatnonzero(~is_long[A.pattern.rows])
+        coordinates = A.pattern.rows[short], A.pattern.columns[short]
+        rest = sandwich_diagonal(Sparse(coordinates, take(A.values, short), A.shape), K)
+        columns = A.rows(jnp.asarray(long)).T
+        return None if rest is None else add_at(rest, long, (columns * K.matmul(columns)).sum(0))
     T = A.transpose()
     left, right, (pattern, slots) = product(T.pattern, A.pattern)
     if (entries := entries_at(K, pattern.rows, pattern.columns)) is None:

@@ -33,6 +33,8 @@ class Kronecker(Operator):
     A factorisation costs one per factor. With d·I added, or a second Kronecker product,
     it costs one eigendecomposition per factor. A product or a solve then costs O(n Σnᵢ).
 
+    Factors of size nᵢ give size n = Πnᵢ.
+
     Example:
         >>> op = gaussx.Kronecker([[2, 1], [1, 2]], [[3, 1], [1, 2]])
         >>> print(op @ jnp.ones(4))
@@ -125,6 +127,8 @@ class KroneckerSum(Alias):
     """A ⊗ I + I ⊗ B, for square A and B. Nest it for more axes.
 
     A factorisation costs one eigendecomposition of each, also with d·I added.
+
+    Sizes a and b give size ab.
 
     Example:
         >>> op = gaussx.KroneckerSum([[2, 1], [1, 2]], [[3, 1], [1, 2]])

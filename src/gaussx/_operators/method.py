@@ -3,7 +3,8 @@
 from typing import Any
 
 import equinox as eqx
-import jax
+
+from .arguments import find_part
 
 
 class Method(eqx.Module):
@@ -12,5 +13,4 @@ class Method(eqx.Module):
 
 def method_of(tree: Any) -> Any:
     """The first `Method` anywhere in `tree`, or None."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Method))
-    return next((node for node in nodes if isinstance(node, Method)), None)
+    return find_part(tree, Method)

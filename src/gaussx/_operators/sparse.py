@@ -3,14 +3,13 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from .._kernels.indexing import add_at, collect, take
-from .arguments import ArrayLike, is_sparse_matrix, numeric, shaped, unbatched
+from .arguments import ArrayLike, find_part, is_sparse_matrix, numeric, shaped, unbatched
 from .base import SYMMETRIC, Operator, Symmetrised, Tags
 from .dense import scale_rows
 from .diagonal import Diagonal
@@ -199,11 +198,7 @@ def from_library(x: Any) -> Sparse | None:
 
 def holds_sparse(op: Any) -> bool:
     """Whether any part of `op` is a `Sparse`."""
-
-    def is_sparse(node: Any) -> bool:
-        return isinstance(node, Sparse)
-
-    return any(map(is_sparse, jax.tree.leaves(op, is_sparse)))
+    return find_part(op, Sparse) is not None
 
 
 def _on_host(indices: Any, name: str) -> Int[np.ndarray, "..."]:

@@ -16,6 +16,8 @@ class Toeplitz(Operator):
     Products and solves cost O(n log n), after a factorisation that takes O(n) memory and
     about n^1.5 operations, also with d·I added.
 
+    `column` has shape (n,).
+
     Example:
         >>> print(gaussx.Toeplitz([3, 2, 1]).as_matrix())
         [[3. 2. 1.]

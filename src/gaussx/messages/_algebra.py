@@ -105,6 +105,8 @@ def promote_cluster(cluster: T, *inputs: Any) -> T:
 
     Each argument is any pytree. Other leaves, such as integers, stay as they are and have no say.
 
+    It costs at most one pass over the leaves.
+
     Example:
         >>> message = {"mean": jnp.zeros(2, "float32"), "count": 3}
         >>> promoted = gaussx.messages.promote_cluster(message, jnp.ones(1, "float64"))

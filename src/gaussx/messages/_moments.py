@@ -86,6 +86,8 @@ def gaussian_second_moment(q: Marginal) -> Value:
     A gaussx Gaussian gives a `LowRankUpdate` of its covariance. A batch of scalar NumPyro
     distributions gives the second moment of each.
 
+    It costs one operation for each entry of the result.
+
     Example:
         >>> q = gaussx.MultivariateNormal([1, 2], jnp.eye(2))
         >>> print(gaussx.messages.gaussian_second_moment(q).as_matrix())
@@ -99,6 +101,8 @@ def gaussian_second_moment(q: Marginal) -> Value:
 
 def gaussian_cross_moment(V_xy: OperatorLike, m_x: ArrayLike, m_y: ArrayLike) -> Value:
     """E[xyᵀ] = V_xy + m_x m_yᵀ, for scalars or for shapes (n, m), (n,) and (m,).
+
+    It costs one operation for each entry of the result.
 
     Example:
         >>> print(gaussx.messages.gaussian_cross_moment([[1, 0]], [2], [3, 4]))
@@ -166,6 +170,8 @@ def gaussian_difference_moment(q_out: Marginal, q_mu: Marginal | None = None) ->
 
     With no `q_mu`, `q_out` is the joint: its first half is out, and its second half is μ.
 
+    It costs one operation for each entry of the result.
+
     Example:
         >>> q_mu = gaussx.MultivariateNormal([1, 0], jnp.eye(2))
         >>> print(gaussx.messages.gaussian_difference_moment([3, 0], q_mu).as_matrix())
@@ -182,6 +188,8 @@ def gaussian_average_energy(d: ArrayLike, rest: ArrayLike) -> Float[Array, "..."
 
     That is −E[log N(out; μ, Σ)] in d dimensions, if rest = E[log det Σ] + tr(E[Σ⁻¹] S) and S is
     the `gaussian_difference_moment`.
+
+    It costs one operation for each entry of the result.
 
     Example:
         >>> print(f"{gaussx.messages.gaussian_average_energy(2, 2.0):.4f}")
@@ -200,6 +208,8 @@ def gaussian_variational_variance(q_v: Marginal) -> Float[Array, "..."]:
 
     `q_v` is a point mass, or NumPyro's `Gamma` or `InverseGamma`, or a batch of those. The
     result is NaN where the moment does not exist: for a Gamma, unless its shape is above 1.
+
+    It costs one operation for each entry of the result.
 
     Example:
         >>> from numpyro.distributions import InverseGamma

@@ -29,6 +29,8 @@ def gaussian_coupled_precision(
     It is the joint precision of (out, μ) under out ~ N(μ, W_bar⁻¹), with incoming messages of
     precision W_out and W_mu. All are scalars, or all are n×n. An operator gives a `Block`.
 
+    It costs one operation for each entry of the result.
+
     Example:
         >>> print(gaussx.messages.gaussian_coupled_precision(1, 2, 0.5))
         [[ 1.5 -0.5]

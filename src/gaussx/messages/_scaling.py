@@ -123,6 +123,8 @@ def scale(alpha: ArrayLike, A: T) -> T:
     the structure once; a traced negative one gives NaN. An operator with no leaf to scale,
     such as a factorisation, gains a scalar.
 
+    It costs at most one pass over the leaves.
+
     Example:
         >>> op = gaussx.Kronecker([[2, 1], [1, 2]], jnp.eye(3))
         >>> jax.tree.structure(gaussx.messages.scale(0.5, op)) == jax.tree.structure(op)
@@ -135,6 +137,8 @@ def scale(alpha: ArrayLike, A: T) -> T:
 
 def negate(A: T) -> T:
     """−A, as `scale(-1, A)` gives it.
+
+    It costs at most one pass over the leaves.
 
     Example:
         >>> print(gaussx.messages.negate(gaussx.Toeplitz([2, 1])).column)

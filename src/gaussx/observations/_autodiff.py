@@ -76,6 +76,9 @@ class AutoDiffLikelihood(Likelihood):
     def pointwise_loglik(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
         if not self.fn.program.shape:
             raise ValueError("`fn` gives a scalar. For pointwise terms, return them unsummed.")
+        return self.summands(x)
+
+    def summands(self, x: Float[Array, " n"]) -> Float[Array, " terms"]:
         return self.fn(self.latent(x)).ravel()
 
     def loglik(self, x: Float[Array, " n"]) -> Float[Array, ""]:

@@ -60,6 +60,10 @@ class Likelihood(eqx.Module):
         """The sum of the terms."""
         return self.pointwise_loglik(x).sum()
 
+    def summands(self, x: Float[Array, " n"]) -> Float[Array, " terms"]:
+        """Terms that add up to `loglik`, as finely split as is known."""
+        return self.pointwise_loglik(x)
+
     def loggrad(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
         """The gradient of `loglik`."""
         return jax.grad(self.loglik)(self.latent(x))
@@ -162,6 +166,7 @@ class ObservationModel(eqx.Module):
         raise TypeError(f"{type(self).__name__} does not define a distribution over the data.")
 
     def __call__(self, y: Any = None, *, mask: Any = None, **hyperparams: Any) -> Likelihood:
+        """The likelihood of `y`, with these hyperparameters."""
         _check_names(self, hyperparams, self.hyperparams)
         return self.bind(y, mask, hyperparams)
 
@@ -191,13 +196,18 @@ def _run(method: str, x: Array, lik: Likelihood) -> Any:
     return getattr(lik, method)(lik.latent(x))
 
 
-def _evaluate(method: str, x: ArrayLike, lik: Likelihood) -> Any:
+def as_likelihood(lik: Any, name: str) -> Likelihood:
+    """`lik`, if it is one."""
     if not isinstance(lik, Likelihood):
         raise TypeError(
-            f"`lik` must be a likelihood, got {type(lik).__name__}. "
+            f"`{name}` must be a likelihood, got {type(lik).__name__}. "
             "Call a model with its data to get one: model(y, **hyperparams)."
         )
-    return _run(method, numeric(x, "x"), lik)
+    return lik
+
+
+def _evaluate(method: str, x: ArrayLike, lik: Likelihood) -> Any:
+    return _run(method, numeric(x, "x"), as_likelihood(lik, "lik"))
 
 
 def loglik(x: ArrayLike, lik: Likelihood) -> Float[Array, ""]:

@@ -87,7 +87,7 @@ def colour_hessian(matrix: Incidence | None) -> Colouring | None:
         return None
     n = matrix.shape[0]
     matrix = matrix + matrix.T + csr_array((np.ones(n, bool), (np.arange(n),) * 2), shape=(n, n))
-    if matrix is None or (pattern := _pattern(matrix)) is None:
+    if (pattern := _pattern(matrix)) is None:
         return None
     degrees = np.diff(pattern.row_starts)
     order = np.argsort(-degrees, kind="stable")

@@ -120,6 +120,9 @@ class CompositeLikelihood(Likelihood):
     def pointwise_loglik(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
         return jnp.concatenate(self._each("pointwise_loglik", x))
 
+    def summands(self, x: Float[Array, " n"]) -> Float[Array, " terms"]:
+        return jnp.concatenate(self._each("summands", x))
+
     def loglik(self, x: Float[Array, " n"]) -> Float[Array, ""]:
         return total(self._each("loglik", x))
 

@@ -46,7 +46,10 @@ def jacobian_pattern(
 
     closed, n = jax.make_jaxpr(product)(x, x, inputs), x.shape[0]
     seed = Value(_incidence(np.arange(n), np.arange(n), (n, n)))
-    (out,) = _run(closed, [seed, Value(), *map(_constant, fixed)], max(2**24, 128 * n))
+    try:
+        (out,) = _run(closed, [seed, Value(), *map(_constant, fixed)], max(2**24, 128 * n))
+    except UnknownError:
+        return None
     rows = math.prod(closed.out_avals[0].shape)  # pyright: ignore[reportAttributeAccessIssue]
     if out.needs is None:
         return csr_array((rows, n), dtype=bool)
@@ -75,6 +78,8 @@ def _run(program: Any, inputs: Sequence[Value], limit: int) -> list[Value]:
 def _step(eqn: Any, inputs: list[Value], limit: int) -> list[Value]:
     name, params = eqn.primitive.name, eqn.params
     sizes = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+    if any(hasattr(var.aval, "inner_aval") for var in eqn.invars):
+        raise UnknownError  # What is written to a mutable array can reach any later read of it.
     if name in _CALLS:
         return _run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs, limit)
     if name == "optimization_barrier":

@@ -103,6 +103,9 @@ class TransformedLikelihood(Likelihood):
     def pointwise_loglik(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
         return self.inner.pointwise_loglik(self._mapped(x))
 
+    def summands(self, x: Float[Array, " n"]) -> Float[Array, " terms"]:
+        return self.inner.summands(self._mapped(x))
+
     def loglik(self, x: Float[Array, " n"]) -> Float[Array, ""]:
         return self.inner.loglik(self._mapped(x))
 

@@ -146,11 +146,11 @@ def _(op: Factorization, rows: Indices, columns: Indices) -> Array | None:
     return entries_at(op.expanded(), rows, columns)
 
 
-def _check_both_triangles(op: Sparse) -> None:
-    above, below = (
-        (op.pattern.rows < op.pattern.columns).any(),
-        (op.pattern.rows > op.pattern.columns).any(),
-    )
+def _check_both_triangles(parts: list[Operator]) -> None:
+    """Raise if the sparse terms that are not symmetric all lie on one side of the diagonal."""
+    patterns = [part.pattern for part in parts if isinstance(part, Sparse)]
+    above = any((pattern.rows < pattern.columns).any() for pattern in patterns)
+    below = any((pattern.rows > pattern.columns).any() for pattern in patterns)
     if above != below:
         raise OneTriangleError(
             f"This sparse matrix must be symmetric, but only its {'upper' if above else 'lower'} "
@@ -168,10 +168,13 @@ def _suits_eigenvectors(terms: Terms) -> bool:
 def sparse_rule(terms: Terms, definite: bool) -> Factorization | None:
     if not definite or not holds_sparse(terms) or _suits_eigenvectors(terms):
         return None
-    given = as_sparse(add_all([t.operator if isinstance(t, Symmetrised) else t for t in terms]))
-    if given is None:
+    if (
+        given := as_sparse(
+            add_all([t.operator if isinstance(t, Symmetrised) else t for t in terms])
+        )
+    ) is None:
         return None
-    _check_both_triangles(given)
+    _check_both_triangles([t.operator for t in terms if isinstance(t, Symmetrised)])
     if given.shape[0] <= DENSE_UP_TO:
         return Cholesky.of(given.as_matrix(), "small, so ")
     return Supernodal.of(given.symmetrised())

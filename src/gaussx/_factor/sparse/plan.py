@@ -52,7 +52,6 @@ class Plan:
     """Where each entry of the pattern is stored. Mirror images share a place."""
     pivots: Indices
     """Where each entry of the diagonal is stored."""
-    fill: int
 
     def __repr__(self) -> str:
         return f"Plan(stored={self.size})"
@@ -191,5 +190,4 @@ def analyse(pattern: Pattern, cpu: bool) -> Plan:
     low, high = np.sort([position[pattern.rows], position[pattern.columns]], 0)
     entries = columns[low] + place(owner[low], high)
     pivots = (columns + ranges(0 * widths, widths))[position]
-    fill = int((K * (K + 1) // 2 + K * R).sum())
-    return Plan(pattern, size + slack, shapes, np.pad(places, slack), entries, pivots, fill)
+    return Plan(pattern, size + slack, shapes, np.pad(places, slack), entries, pivots)
