@@ -61,17 +61,17 @@ def _statsmodels(inputs: Inputs) -> Ready:
     """Its compiled filter, which stores nothing and stops updating a converged covariance."""
     from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
-    outputs, states = inputs["H"].shape
+    outputs, states = inputs["H"].shape[-2:]
     model = KalmanFilter(
         outputs,
         states,
-        design=inputs["H"],
         obs_cov=inputs["R"],
         transition=inputs["A"],
         selection=np.eye(states),
         state_cov=inputs["Q"],
     )
     model.bind(np.ascontiguousarray(inputs["y"]))
+    model["design"] = np.moveaxis(inputs["H"], 0, -1) if inputs["H"].ndim == 3 else inputs["H"]
     model.initialize_known(inputs["mean"], inputs["cov"])
     return Ready(lambda: {"value": model.loglike()})
 
@@ -88,11 +88,17 @@ def _workload(name, inputs, ours, peers) -> Workload:
     return Workload(name, inputs, ours, peers, ("Q", "R", "cov"), TOLERANCE)
 
 
-def likelihood(steps: int, states: int = 4, outputs: int = 2, target: float = 0) -> Workload:
+def likelihood(
+    steps: int, states: int = 4, outputs: int = 2, target: float = 0, varying: bool = False
+) -> Workload:
+    """If the model is `varying`, no library can stop updating the covariance."""
+    inputs = _inputs(steps, states, outputs)
+    if varying:
+        inputs["H"] = inputs["H"] * np.random.default_rng(0).uniform(0.9, 1.1, (steps, outputs, 1))
     peers = {"statsmodels": Peer(_statsmodels, target)} if target else {}
     peers |= {"dynamax": Peer(_value(_dynamax), 1)}
-    name = f"Kalman likelihood, T = {steps:,}, {states} states"
-    return _workload(name, _inputs(steps, states, outputs), _value(_ours), peers)
+    name = f"Kalman likelihood, T = {steps:,}, {states} states" + ", varying" * varying
+    return _workload(name, inputs, _value(_ours), peers)
 
 
 def gradient(steps: int, states: int = 4, outputs: int = 2, target: float = 1) -> Workload:
@@ -174,10 +180,12 @@ def matern(n: int) -> Workload:
 ROWS = {  # name: (workload, its size, its size under --quick)
     "kalman": (partial(likelihood, target=3), 50_000, 200),
     "kalman_gradient": (partial(gradient, target=8), 50_000, 200),
+    "kalman_varying": (partial(likelihood, target=3, varying=True), 50_000, 200),
     "smoother": (smoother, 50_000, 200),
     "kalman_short": (likelihood, 100, 20),
     "kalman_long": (likelihood, 1_000_000, 300),
     "kalman_wide": (partial(likelihood, states=50, outputs=10), 1000, 20),
+    "kalman_wide_varying": (partial(likelihood, states=50, outputs=10, varying=True), 1000, 20),
     "kalman_wide_gradient": (partial(gradient, states=50, outputs=10), 1000, 20),
     "smoother_wide": (partial(smoother, states=50, outputs=10), 1000, 20),
     "kalman_batch": (partial(batch, shared=False), 1000, 5),

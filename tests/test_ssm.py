@@ -16,7 +16,7 @@ from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 from gaussx import ssm
 from gaussx._kernels import chain, loops
-from gaussx.ssm import _model, _sweep
+from gaussx.ssm import _model, _smoother, _sweep
 
 close = partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-9, equal_nan=False)
 
@@ -295,7 +295,14 @@ def test_lanes_for_accelerators_give_the_serial_result(monkeypatch):
     def both(parts, y, mask):
         series, _ = _model.as_series(ssm.StateSpaceModel(*parts), y, mask)
         items = _sweep._arguments(series.roots, series.y, series.mask)
-        return _sweep._in_lanes(*items, True), _sweep._in_turn(loops.plain_scan, *items, True)
+        failed, lanes = _sweep._in_lanes(*items, True)
+        serial = _sweep._in_turn(loops.plain_scan, *items, True)
+        back = serial.gains.root, serial.gains.backward.link, serial.gains.backward.cov
+        at_once = jax.tree.map(lambda x: x[:-1], _smoother._moments_at_once(*back))
+        in_turn = jax.tree.map(
+            lambda x: x[:-1], _smoother._moments_in_turn(loops.plain_scan, *back)
+        )
+        return (failed, (lanes, at_once)), (serial, in_turn)
 
     parts, y, mask = random_parts(5, 101, 2, 1)
     (failed, lanes), serial = both(parts, y, mask)

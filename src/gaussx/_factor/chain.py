@@ -114,7 +114,7 @@ class PivotedChain(Factorization):
 def chain_rule(terms: Terms, definite: bool) -> Factorization | None:
     match terms:
         case [Chain() as op] if definite:
-            factor = chain_cholesky(*frozen((op.diagonal, op.lower)))
+            factor = chain_cholesky(op.diagonal, op.lower, values_only=True)
             return ChainFactor(jax.vmap(lambda L: L.ok())(factor.pivots).all(), op, factor)
         case [Chain() as op]:
             lu = chain_lu(*frozen((op.diagonal, op.lower, op.upper)))

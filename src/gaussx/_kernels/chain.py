@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from .arrays import TINY, batched_dot, dot, sym
 from .cholesky import CholeskyFactor, cholesky_factor
 from .derivatives import frozen
-from .loops import by_platform, in_lanes, plain_scan, product, rejoin
+from .loops import alike, by_platform, in_lanes, plain_scan, product, rejoin
 
 
 def _append_zero(blocks: Array) -> Array:
@@ -56,6 +56,7 @@ def recur(
             *by_platform(serial, lanes, len(start) <= TINY, held, *split(b, not back)), back
         )
 
+    links, x, start = alike((links, x, start))
     held, b = frozen(links), join(x, start, not reverse)
     return split(
         lax.custom_linear_solve(residuals, b, solve, partial(solve, transpose=True)), reverse
@@ -122,19 +123,23 @@ class ChainCholesky(NamedTuple):
         return diagonal, -batched_dot(diagonal[1:], self.links[:-1])
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="values_only")
 def chain_cholesky(
-    diagonal: Float[Array, "N d d"], lower: Float[Array, "N-1 d d"]
+    diagonal: Float[Array, "N d d"], lower: Float[Array, "N-1 d d"], values_only: bool = False
 ) -> ChainCholesky:
-    """Factorise a positive definite chain."""
+    """Factorise a positive definite chain. With `values_only` it is faster, and a constant."""
 
-    def step(update: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(_: None, update: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
         schur = item[0] - update
         half = cholesky_factor(schur).forward(item[1].T)
         return dot(half.T, half), schur
 
-    lower = _append_zero(lower)
-    complements = lax.scan(step, jnp.zeros_like(diagonal[0]), (diagonal, lower))[1]
+    def eliminate(scan: Callable[..., Any], *items: Array) -> Array:
+        return scan(step, None, jnp.zeros_like(items[0][0]), items)[1]
+
+    diagonal, lower = (frozen if values_only else tuple)((diagonal, _append_zero(lower)))
+    tiny = values_only and diagonal.shape[1] <= TINY
+    complements = by_platform(eliminate, None, tiny, diagonal, lower)
     pivots = jax.vmap(cholesky_factor)(complements)
     return ChainCholesky(pivots, jax.vmap(lambda L, E: L.solve(E.T).T)(pivots, lower))
 

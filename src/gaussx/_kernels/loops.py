@@ -41,8 +41,22 @@ def product(*matrices: Float[Array, "... n m"]) -> Array:
     return reduce(times, matrices)
 
 
+def alike(tree: T) -> T:
+    """Under `shard_map`, `tree` with each leaf typed as varying along every axis that any does."""
+
+    def varying(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    if not axes:
+        return tree
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+
+
 def _one_kernel(fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)`, marked for XLA to compile as a whole. `fn` must close over no traced array."""
+    if jax.device_count() > 1:  # A sharded argument would put communication in the kernel.
+        return fn(*args)
     leaves, tree = jax.tree.flatten(args)
 
     @jax.jit
@@ -63,6 +77,7 @@ def plain_scan(
     step: Step, shared: Any, start: T, items: Any, reverse: bool = False
 ) -> tuple[T, Any]:
     """`lax.scan` of `step(shared, carry, item)`."""
+    shared, start, items = alike((shared, start, items))
     return lax.scan(partial(step, shared), start, items, reverse=reverse)
 
 
@@ -111,19 +126,21 @@ def kernel_scan(
     # Fresh memory costs more than a light step does, so a result overwrites an item like it.
     in_place = getattr(shapes, "ndim", 0) == 3 and shapes.shape == items[-1].shape
     empty = items[-1] if in_place else jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), shapes)
-    return lax.scan(window, (start, empty), jnp.arange(windows))[0]
+    return lax.scan(window, alike(((start, empty), shared, items))[0], jnp.arange(windows))[0]
 
 
-def by_platform(serial: Callable[..., T], parallel: Callable[..., T], tiny: bool, *args: Any) -> T:
+def by_platform(
+    serial: Callable[..., T], parallel: Callable[..., T] | None, tiny: bool, *args: Any
+) -> T:
     """`serial(scan, *args)` on a CPU, with `kernel_scan` if it is `tiny`; else `parallel(*args)`.
 
     The first of `args` must be as long as the loop. A short loop is serial everywhere.
     """
+    args = alike(args)
     plain, count = partial(serial, plain_scan), len(jax.tree.leaves(args[0])[0])
-    if count < _FEW:
-        return plain(*args)
-    cpu = partial(serial, kernel_scan) if tiny else plain
-    return lax.platform_dependent(*args, cpu=cpu, default=plain if count < 4 * _FEW else parallel)
+    cpu = partial(serial, kernel_scan) if tiny and count >= _FEW else plain
+    other = parallel if parallel and count >= 4 * _FEW else plain
+    return plain(*args) if cpu is other else lax.platform_dependent(*args, cpu=cpu, default=other)
 
 
 def in_lanes(items: T, count: int) -> T:

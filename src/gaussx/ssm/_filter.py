@@ -6,11 +6,12 @@ identities are linear recurrences, and invert nothing but the innovations' covar
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._gaussian.density import LOG_2PI
-from .._kernels.arrays import nan_unless, sym, total
+from .._kernels.arrays import diagonal_of, nan_unless, sym, total
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
 from .._kernels.loops import product
@@ -83,6 +84,11 @@ def _tangents(system: System, steps: Steps, d: System, dy: Float[Array, "T m 1"]
     return Steps(d_mean, d_cov, d_gain, dv, -sym(d_precision))
 
 
+def _where_seen(steps: Steps, x: Float[Array, "T m k"]) -> Float[Array, "T m k"]:
+    """`x`, which is zero at missing outputs. If XLA sums it as it is, it stores each term."""
+    return jnp.where(jax.vmap(diagonal_of)(steps.precision)[..., None] == 0, 0, x)
+
+
 def scores(
     system: System, steps: Steps, v: Float[Array, "T m k"]
 ) -> tuple[Float[Array, "T d k"], Float[Array, "d k"], Float[Array, "T m k"]]:
@@ -90,7 +96,8 @@ def scores(
     weighted = product(steps.precision, v)
     pull = product(system.H.mT, weighted)
     r, first = recur(links(system, steps), pull, jnp.zeros_like(pull[0]), reverse=True)
-    return r, first, weighted - product(product(system.A, steps.gain).mT, r)
+    u = weighted - product(product(system.A, steps.gain).mT, r)
+    return r, first, _where_seen(steps, u)
 
 
 def curvatures(
@@ -100,7 +107,7 @@ def curvatures(
     pull, push = product(system.H.mT, steps.precision, system.H), product(system.A, steps.gain)
     start = jnp.zeros_like(pull[0])
     N, first = recur(links(system, steps), pull, start, reverse=True, two_sided=True)
-    return N, first, steps.precision + product(push.mT, N, push)
+    return N, first, _where_seen(steps, steps.precision + product(push.mT, N, push))
 
 
 def logdet_change(system: System, steps: Steps, d: System) -> Float[Array, ""]:
@@ -130,9 +137,9 @@ def mahalanobis_change(system: System, steps: Steps, d: System, dy: Array) -> Fl
 def log_evidence(series: Series, known: Sweep | None = None) -> Float[Array, ""]:
     """log p(y). Without a `known` sweep, only a derivative makes it store the steps."""
     swept = known or series.sweep()
-    terms = -0.5 * swept.white[..., 0] ** 2 - jnp.log(swept.gains.pivots)
     seen = True if series.mask is None else series.mask[..., 0]
-    value = jnp.where(seen, terms - 0.5 * LOG_2PI, 0).sum()
+    scale = jnp.where(seen, jnp.log(swept.gains.pivots) + 0.5 * LOG_2PI, 0).sum()
+    value = -0.5 * (swept.white**2).sum() - scale
 
     def rule(at: tuple[Array, Series, Steps | None], moving: tuple[Array, Series, None]) -> Array:
         (_, series, steps), change = at, moving[1]

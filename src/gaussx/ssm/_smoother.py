@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import sym
+from .._kernels.arrays import TINY, sym
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
-from .._kernels.loops import product
+from .._kernels.loops import by_platform, product
 from .._kernels.triangles import gram
 from ._filter import Series, Steps, curvatures, differentiable, links, scores
 from ._step import Backward, Sweep
@@ -29,6 +29,33 @@ def _with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
 
 def _ahead(system: System, cov: Float[Array, "T d d"]) -> Float[Array, "T d d"]:
     return sym(product(system.A, cov, system.A.mT)) + system.Q
+
+
+def _unwhiten(half: Array, root: Array) -> Array:
+    """A variance that later data remove entirely may come out a rounding error below zero."""
+    cov = sym(product(half, root.mT))
+    diagonal = jnp.eye(root.shape[-1], dtype=bool).reshape((1,) * (cov.ndim - 2) + cov.shape[-2:])
+    return jnp.where(diagonal & (cov < 0), 0, cov)
+
+
+def _moments_at_once(root: Array, link: Array, noise: Array) -> tuple[Array, Array]:
+    """Cov(xₜ) and Cov(xₜ, xₜ₊₁), from the `Backward` steps. The last of the latter is void."""
+    eye = jnp.eye(root.shape[1], dtype=root.dtype)
+    half = product(root, recur(link, noise, eye, reverse=True, two_sided=True)[0])
+    return _unwhiten(half, root), product(root, jnp.roll(product(half, link), -1, axis=0).mT)
+
+
+def _moments_in_turn(scan: Callable[..., Any], *items: Array) -> tuple[Array, Array]:
+    """The same in one pass, since a CPU spends longer on temporaries than on the products."""
+
+    def step(_: None, carry: tuple[Array, Array], item: tuple[Array, ...]) -> Any:
+        (white, later), (root, link, noise) = carry, item
+        half = product(root, white)
+        earlier = product(link.T, product(white, link)) + noise, product(half, link)
+        return earlier, (_unwhiten(half, root), product(root, later.T))
+
+    eye = jnp.eye(items[0].shape[1], dtype=items[0].dtype)
+    return scan(step, None, (eye, eye), items, reverse=True)[1]
 
 
 class Posterior(NamedTuple):
@@ -83,15 +110,11 @@ class Posterior(NamedTuple):
             lagged = cross - product(weighted, _ahead(system, steps.cov))
             return steps.cov - sym(product(weighted, cross.mT)), lagged[:-1]
 
-        back = self._backward()
-        root = self.sweep.gains.root
-        eye = jnp.eye(root.shape[1], dtype=root.dtype)
-        half = product(recur(back.link, back.cov, eye, reverse=True, two_sided=True)[0], root.mT)
-        covs = sym(product(root, half))
-        # A variance that later data remove entirely may come out a rounding error below zero.
-        covs = jnp.where((eye == 1)[None] & (covs < 0), 0, covs)
-        lagged = product(root[:-1], back.link[1:].mT, half[1:])
-        return _with_derivative_of(formula, (covs, lagged), self.system, self.steps)
+        back, root = self._backward(), self.sweep.gains.root
+        covs, lagged = by_platform(
+            _moments_in_turn, _moments_at_once, root.shape[1] <= TINY, root, back.link, back.cov
+        )
+        return _with_derivative_of(formula, (covs, lagged[:-1]), self.system, self.steps)
 
     def draws(
         self, roots: System, state_noise: Float[Array, "T d k"], noise: Float[Array, "T m k"]
