@@ -33,7 +33,7 @@ graph = gmrf.Graph(neighbours.sparse)
 
 expected = births * deaths.sum() / births.sum()
 print(
-    f"{deaths.sum():.0f} deaths in {births.sum():,.0f} births; {(deaths == 0).sum()} counties had none"
+    f"{deaths.sum():.0f} deaths in {births.sum():,.0f} births; {sum(deaths == 0)} counties had none"
 )
 
 # %% [markdown]

@@ -184,7 +184,7 @@ class PrecisionForm(NamedTuple):
 
 
 def holds_inverse(precision: Operator) -> bool:
-    """Whether a precision has the inverse of a covariance as a term, which must not be evaluated."""
+    """Whether a term is the inverse of a covariance, which must not be evaluated."""
     return any(term.inverted() for term in normalise(unwrapped(precision)))
 
 

@@ -239,7 +239,8 @@ def _read(pattern: Any, shape: tuple[int, int] | None) -> Layout:
     rows, columns = map(_on_host, pattern, ("rows", "columns"))
     if rows.ndim != 1 or rows.shape != columns.shape:
         raise ValueError(
-            f"`rows` and `columns` must be vectors of one length, got {rows.shape} and {columns.shape}."
+            "`rows` and `columns` must be vectors of one length, "
+            f"got {rows.shape} and {columns.shape}."
         )
     if shape is None:
         size = 1 + max(rows.max(initial=-1), columns.max(initial=-1))

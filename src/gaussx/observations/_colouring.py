@@ -86,7 +86,8 @@ def colour_hessian(matrix: Incidence | None) -> Colouring | None:
     if matrix is None:
         return None
     n = matrix.shape[0]
-    matrix = matrix + matrix.T + csr_array((np.ones(n, bool), (np.arange(n),) * 2), shape=(n, n))
+    identity = csr_array((np.ones(n, bool), (np.arange(n),) * 2), shape=(n, n))
+    matrix = csr_array(matrix + matrix.T + identity)
     if (pattern := _pattern(matrix)) is None:
         return None
     degrees = np.diff(pattern.row_starts)

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pymetis
-import scipy.sparse as sp
 from jaxtyping import Float, Int
 
 from ..._operators.pattern import Indices, Pattern, ranges
 
+Csr = Coo = Any
+"""SciPy's sparse arrays. It and METIS load on first use, which keeps `import gaussx` quick."""
 Sizes = Int[np.ndarray, "..."] | int
 
 
@@ -40,8 +40,16 @@ class Supernodes(NamedTuple):
     """The first supernode that each one reaches, or the number of supernodes for a root."""
 
 
-def _dissect(graph: sp.csr_array) -> Indices:
+def _csr(entries: Any, shape: tuple[int, int]) -> Csr:
+    from scipy.sparse import csr_array
+
+    return csr_array(entries, shape)
+
+
+def _dissect(graph: Csr) -> Indices:
     """A fill-reducing order. Dense rows go last, since they would spoil every separator."""
+    import pymetis
+
     dense = np.diff(graph.indptr) > 10 * (len(graph.indptr) - 1) ** 0.5
     order = np.flatnonzero(~dense)
     if (rest := graph[order][:, order] if dense.any() else graph).nnz:
@@ -52,7 +60,7 @@ def _dissect(graph: sp.csr_array) -> Indices:
     return np.r_[order, np.flatnonzero(dense)]
 
 
-def _elimination_tree(lower: sp.coo_array, n: int) -> tuple[Indices, Indices, Indices]:
+def _elimination_tree(lower: Coo, n: int) -> tuple[Indices, Indices, Indices]:
     """Each column's parent (n for a root), subtree size, and place in a postorder."""
     parent, top, size = [n] * n, list(range(n)), [1] * n
     for i, j in zip(lower.row.tolist(), lower.col.tolist(), strict=True):
@@ -75,7 +83,7 @@ def _subtree_sums(x: Indices, size: Indices) -> Indices:
     return totals[1:] - totals[np.arange(1, len(x) + 1) - size]
 
 
-def _column_heights(lower: sp.coo_array, parent: Indices, size: Indices) -> Indices:
+def _column_heights(lower: Coo, parent: Indices, size: Indices) -> Indices:
     """The entries below the diagonal in each column of the factor, without finding them.
 
     Row i of the factor is the union of the tree's paths from that row's entries up to i. In
@@ -116,18 +124,18 @@ def _merge(parent: Indices, size: Indices, heights: Indices) -> Indices:
     return last
 
 
-def _lower(pattern: Pattern, order: Indices) -> sp.coo_array:
+def _lower(pattern: Pattern, order: Indices) -> Coo:
     """The entries below the diagonal in that order, sorted by row and column."""
     place = np.argsort(order)
     rows, columns = place[pattern.rows], place[pattern.columns]
     keep = rows > columns
-    return sp.csr_array((keep[keep], (rows[keep], columns[keep])), pattern.shape).tocoo()
+    return _csr((keep[keep], (rows[keep], columns[keep])), pattern.shape).tocoo()
 
 
 def find_supernodes(pattern: Pattern) -> Supernodes:
     """The supernodes of a symmetric pattern, in time about linear in its entries."""
     n, off = pattern.shape[0], pattern.rows != pattern.columns
-    order = _dissect(sp.csr_array((off[off], (pattern.rows[off], pattern.columns[off])), (n, n)))
+    order = _dissect(_csr((off[off], (pattern.rows[off], pattern.columns[off])), (n, n)))
     parent, size, place = _elimination_tree(_lower(pattern, order), n)
     post = np.argsort(place)
     order, parent, size = order[post], np.append(place, n)[parent[post]], size[post]
@@ -152,7 +160,7 @@ def find_fronts(pattern: Pattern, nodes: Supernodes) -> Pattern:
     n, count = pattern.shape[0], len(nodes.widths)
     owner, ends = np.repeat(np.arange(count), nodes.widths), np.cumsum(nodes.widths)
     lower = _lower(pattern, nodes.order)
-    own = sp.csr_array((lower.data, (owner[lower.col], lower.row)), (count, n))
+    own = _csr((lower.data, (owner[lower.col], lower.row)), (count, n))
     starts = np.r_[0, np.cumsum(nodes.widths + nodes.heights)]
     fronts = np.empty(starts[-1], np.int32)
     fronts[ranges(starts[:-1], nodes.widths)] = np.arange(n)
