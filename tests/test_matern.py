@@ -147,6 +147,21 @@ def test_prediction():
         close(actual, wanted)
 
 
+def test_update_on_single_entries():
+    t, y, noise = series(4)
+    columns = np.arange(30) * 7 % 25
+
+    @jax.jit
+    def update(H):
+        posterior = gx.MultivariateNormal(1, 2 * Matern(t, 1, 1, 0.5)).update(H, y[:30], noise[:30])
+        return posterior.mean, posterior.variance
+
+    sparse = gx.Sparse((np.arange(30), columns), np.linspace(0, 2, 30), (30, N))
+    K, H = kernel(t, 1, 2, 0.5), np.linspace(0, 2, 30)[:, None] * np.eye(N)[columns]
+    gain = np.linalg.solve(H @ K @ H.T + np.diag(noise[:30]), H @ K).T
+    close(update(sparse), (1 + gain @ (y[:30] - H.sum(1)), np.diag(K - gain @ H @ K)))
+
+
 def test_large_problems_stay_linear_and_lower_for_gpu_and_tpu():
     n = 100_000
 

@@ -16,7 +16,7 @@ from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 from gaussx import ssm
 from gaussx._kernels import chain, loops
-from gaussx.ssm import _model, _smoother, _sweep
+from gaussx.ssm import _series, _smoother, _sweep
 
 close = partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-9, equal_nan=False)
 
@@ -293,7 +293,7 @@ def test_lanes_for_accelerators_give_the_serial_result(monkeypatch):
 
     @jax.jit
     def both(parts, y, mask):
-        series, _ = _model.as_series(ssm.StateSpaceModel(*parts), y, mask)
+        series, _ = _series.as_series(ssm.StateSpaceModel(*parts), y, mask)
         items = _sweep._arguments(series.roots, series.y, series.mask)
         failed, lanes = _sweep._in_lanes(*items, True)
         serial = _sweep._in_turn(loops.plain_scan, *items, True)

@@ -60,6 +60,7 @@ def differentiable(system: System, y: Float[Array, "T m 1"], steps: Steps) -> St
     return implicit(lambda at: at[2], rule, (system, y, steps))
 
 
+@jax.jit
 def _tangents(system: System, steps: Steps, d: System, dy: Float[Array, "T m 1"]) -> Steps:
     """The change in `steps` for changes `d` in the system and `dy` in the data.
 
@@ -89,6 +90,7 @@ def _where_seen(steps: Steps, x: Float[Array, "T m k"]) -> Float[Array, "T m k"]
     return jnp.where(jax.vmap(diagonal_of)(steps.precision)[..., None] == 0, 0, x)
 
 
+@jax.jit
 def scores(
     system: System, steps: Steps, v: Float[Array, "T m k"]
 ) -> tuple[Float[Array, "T d k"], Float[Array, "d k"], Float[Array, "T m k"]]:
@@ -100,6 +102,7 @@ def scores(
     return r, first, _where_seen(steps, u)
 
 
+@jax.jit
 def curvatures(
     system: System, steps: Steps
 ) -> tuple[Float[Array, "T d d"], Float[Array, "d d"], Float[Array, "T m m"]]:

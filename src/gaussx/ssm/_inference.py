@@ -14,7 +14,8 @@ from .._kernels.arrays import nan_unless, sym
 from .._kernels.loops import product
 from .._operators.arguments import ArrayLike
 from ._filter import log_evidence
-from ._model import StateSpaceModel, as_data, as_matrices, as_series, parts
+from ._model import StateSpaceModel, parts
+from ._series import as_data, as_matrices, as_series
 from ._smoother import Posterior
 
 T = TypeVar("T")
@@ -178,7 +179,8 @@ def _filter(model: StateSpaceModel, y: Any, mask: Any) -> Filtered:
 def _smooth(model: StateSpaceModel, y: Any, mask: Any) -> Smoothed:
     series, n = as_series(model, y, mask)
     posterior = Posterior.of(series, backward=True)
-    moments = tuple(x[n - 1 :: n] for x in (posterior.means()[..., 0], *posterior.covariances()))
+    means, (covs, lagged), last = posterior.means(), posterior.covariances(), slice(n - 1, None, n)
+    moments = means[last, :, 0], covs[last], lagged[last]
     return Smoothed(*_checked(posterior, moments), log_evidence(series, posterior.sweep))
 
 

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import total
 from .._operators.arguments import ArrayLike, numeric, promote, shaped, unbatched
-from .._operators.base import PSD, SYMMETRIC, Operator, OperatorLike, Tags
+from .._operators.base import DIAGONAL, PSD, SYMMETRIC, Operator, OperatorLike, Tags
 from .._operators.diagonal import Diagonal
+from .._operators.sparse import Sparse
 from ._predictive import Predictive, Sequential
 from ._process import Process, time_order, unsort
 from ._stacked import leave_out
@@ -27,6 +28,12 @@ class Markov(Sequential):
     times: Literal["same", "different", "unknown"] = eqx.field(static=True)
     """What is known, without looking at traced values, about the times of the processes."""
     known: Tags = eqx.field(static=True)
+    noisy: bool = eqx.field(static=True)
+    """False if no diagonal was added, so that `noise` is zero."""
+
+    def _with(self, **changes: Any) -> "Markov":
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Markov)}
+        return Markov(**fields | changes)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,23 +80,22 @@ class Markov(Sequential):
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
         parts = [dataclasses.replace(p, variance=scalar * p.variance) for p in self.processes]
-        return Markov(tuple(parts), scalar * self.noise, self.times, SYMMETRIC)
+        return self._with(processes=tuple(parts), noise=scalar * self.noise, known=SYMMETRIC)
 
     def merged(self, other: Operator) -> Operator | None:
         if isinstance(other, Diagonal):
-            return Markov(self.processes, self.noise + other.values, self.times, SYMMETRIC)
+            return self._with(noise=self.noise + other.values, known=SYMMETRIC, noisy=True)
         if not isinstance(other, Markov):
             return None
         verdicts = {self.times, other.times, _compare(self.processes[0].t, other.processes[0].t)}
-        times = (
-            "different"
-            if "different" in verdicts
-            else "unknown"
-            if "unknown" in verdicts
-            else "same"
+        times = next((v for v in ("different", "unknown") if v in verdicts), "same")
+        return self._with(
+            processes=self.processes + other.processes,
+            noise=self.noise + other.noise,
+            times=times,
+            known=self.known & other.known,
+            noisy=self.noisy or other.noisy,
         )
-        processes = self.processes + other.processes
-        return Markov(processes, self.noise + other.noise, times, self.known & other.known)
 
     def __add__(self, other: OperatorLike) -> Operator:
         # Merged now, because `jit` would hide whether the two hold the same array of times.
@@ -98,15 +104,15 @@ class Markov(Sequential):
 
     def submatrix(self, idx: Int[Array, " r"]) -> "Markov":
         noise = self.noise[idx] if self.noise.ndim else self.noise
-        return Markov(tuple(p.take(idx) for p in self.processes), noise, self.times, self.known)
+        return self._with(processes=tuple(p.take(idx) for p in self.processes), noise=noise)
 
-    def rescaled(self, scales: Float[Array, " n"]) -> Operator:
+    def rescaled(self, scales: Float[Array, " n"]) -> "Markov":
         def rescale(p: Process) -> Process:
             t = jnp.where((scales == 0) & ~jnp.isfinite(p.t), 0, p.t)
             return dataclasses.replace(p, t=t, scales=scales * p.weights()[:, 0])
 
         noise = jnp.where(scales == 0, 0, self.noise) * scales**2
-        return Markov(tuple(map(rescale, self.processes)), noise, self.times, self.known)
+        return self._with(processes=tuple(map(rescale, self.processes)), noise=noise)
 
     def conditioned(
         self, seen: Int[Array, " m"], rest: Int[Array, " r"], values: Float[Array, "m 1"]
@@ -115,10 +121,33 @@ class Markov(Sequential):
             return None
         return Predictive.of(self, seen, rest, values)
 
+    def updated(
+        self, H: Operator, R: Operator, residual: Float[Array, "m 1"]
+    ) -> tuple[Float[Array, "n 1"], Operator] | None:
+        """Observations of single entries are the same process, at repeated times, plus noise."""
+        picked, (count, size) = _picks(H), H.shape
+        if picked is None or self.noisy or self.times == "different" or not R.tags >= DIAGONAL:
+            return None
+        joint = self.submatrix(jnp.concatenate([picked[0], jnp.arange(size)]))
+        joint = joint.rescaled(jnp.pad(picked[1], (0, size), constant_values=1))
+        joint = joint._with(noise=jnp.pad(R.main_diagonal(), (0, size)), noisy=True)
+        return joint.smoothed(residual)[0][:, None], Predictive(joint, count)
+
     def smoothed(
         self, values: Float[Array, "m 1"]
     ) -> tuple[Float[Array, " r"], Float[Array, " r"]]:
         return leave_out(self, values)
+
+
+def _picks(H: Operator) -> tuple[Int[Array, " m"], Float[Array, " m"]] | None:
+    """The column and value of the one entry in each row, if the structure shows just one."""
+    if H.shape[0] == 0:
+        return None
+    if H.tags >= DIAGONAL:
+        return jnp.arange(H.shape[0]), H.main_diagonal()
+    if isinstance(H, Sparse) and np.array_equal(H.pattern.rows, np.arange(H.shape[0])):
+        return jnp.asarray(H.pattern.columns), H.values
+    return None
 
 
 def _compare(a: Array, b: Array) -> str:
@@ -167,7 +196,7 @@ class Matern(Markov):
         if not isinstance(variance, Tracer) and float(variance) < 0:
             raise ValueError(f"`variance` must not be negative, got {variance}.")
         self.processes = (Process(t, lengthscale, variance, None, int(nu + 0.5)),)
-        self.times, self.known = "same", PSD
+        self.times, self.known, self.noisy = "same", PSD, False
 
 
 def _from_first(t: Any) -> Any:

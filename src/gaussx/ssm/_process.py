@@ -27,6 +27,7 @@ def ascend(*times: Float[Array, " n"]) -> Bool[Array, ""]:
     return ~jnp.stack([(t[1:] < t[:-1]).any() for t in times]).any()
 
 
+@jax.jit
 def time_order(*times: Float[Array, " n"]) -> Int[Array, " n"]:
     """The stable order of the first times, with ties broken by the others. Free if sorted."""
     times, steps = lax.optimization_barrier(frozen(times)), jnp.arange(len(times[0]), dtype="int32")

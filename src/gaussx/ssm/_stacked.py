@@ -1,6 +1,7 @@
 """Independent Matérn processes plus noise, as one state-space model."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -43,6 +44,7 @@ def _block_diagonal(blocks: Sequence[Float[Array, "n p p"]]) -> Float[Array, "n 
     return jnp.concatenate(rows, axis=1)
 
 
+@partial(jax.jit, static_argnames="columns")
 def as_system(op: Stack, columns: int = 0) -> System:
     """The model of a stack whose times ascend, for data with that many columns, 0 or 1."""
     processes = op.processes
@@ -90,6 +92,7 @@ def or_dense(usable: Array, size: int, dense: Callable[[], T], linear: Callable[
     return linear() if size > DENSE_LIMIT else rarely(~usable, jax.checkpoint(dense), linear)
 
 
+@jax.jit
 def leave_out(
     op: Stack, values: Float[Array, "m 1"]
 ) -> tuple[Float[Array, " r"], Float[Array, " r"]]:
