@@ -103,6 +103,10 @@ def test_only_equal_kernels_share_a_program():
 
     assert structure(rbf(jnp.array(1.0))) == structure(rbf(jnp.array(2.0)))
     assert structure(rbf(1.0)) == structure(rbf(1.0)) != structure(rbf(2.0))
+    network = eqx.nn.MLP(2, 2, 4, 1, key=KEY)
+    assert structure(lambda x, z: network(x) @ network(z)) == structure(
+        lambda x, z: network(x) @ network(z)
+    )
     products = [gx.KernelOperator(hiding(np.array([1.0, w])), X) @ Y for w in (1, 2)]
     close(products[1] - products[0], X[:, 1] * (X[:, 1] @ Y))
 
@@ -113,6 +117,9 @@ def test_only_equal_kernels_share_a_program():
         (lambda x, z: jnp.exp(-jnp.linalg.norm(x / 2 - z / 2)), True),
         (lambda x, z: 2 * x[0] * z[0] * jnp.sin(x[1] - z[1]) ** 2 + (1 + x @ z) ** 3, True),
         (lambda x, z: jnp.minimum(x, z).prod() + x @ x + z @ z, True),
+        (lambda x, z: jax.nn.relu(x) @ jax.nn.relu(z), True),
+        (lambda x, z: abs((2 * x + 1) - (2 * z + 1)).sum(), True),
+        (lambda x, z: jax.nn.relu(x - z).sum(), False),
         (lambda x, z: jnp.sin(x - z).sum(), False),
         (lambda x, z: (x - z)[0] ** 3, False),
         (lambda x, z: x[0] * z[1], False),

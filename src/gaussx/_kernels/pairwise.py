@@ -116,7 +116,9 @@ class _Numbering:
             outer = name == "dot_general" and eqn.outvars[0].aval.ndim == 2  # pyright: ignore[reportAttributeAccessIssue]
             args = args if outer else sorted(args)
         if name == "add":
-            sign, args = args[0][1], [(x, s * args[0][1]) for x, s in args]
+            args, sign = min((sorted((x, s * t) for x, s in args), t) for t in (1, -1))
+        if name == "custom_jvp_call":  # Each trace wraps the rule anew, so go by where it is from.
+            params = params | {"jvp_jaxpr_fun": params["jvp_jaxpr_fun"].debug_info.func_src_info}
         key = name, tuple(args), _key(sorted(params.items()))
         results = [(self.number(*key, i), sign) for i in range(len(eqn.outvars))]
         if name in ("add", "mul") and len(args) <= UNROLLED:

@@ -16,8 +16,9 @@ Tile = Callable[[Array, Array], Array]
 
 SIDE = 512
 """The side of a tile that fits a CPU's cache."""
-STRIP = 2**24
-"""The entries in a strip of whole columns: enough to fill an accelerator."""
+STRIP = 2**26
+"""The numbers in a strip of whole columns: enough to fill an accelerator. Each entry counts once,
+and once more for each coordinate, since a kernel's derivatives hold those."""
 
 
 def tiled_product(
@@ -26,7 +27,7 @@ def tiled_product(
     """tile(X, Z) @ v, in memory linear in n + m. If `symmetric`, Z is X."""
 
     def strips(X: Array, Z: Array, v: Array) -> Array:
-        return _by_columns(tile, X, Z, v, max(8, min(STRIP // len(X), 4 * SIDE)))
+        return _by_columns(tile, X, Z, v, max(8, min(STRIP // (len(X) + X.size), 4 * SIDE)))
 
     if len(X) * len(Z) <= SIDE**2:
         return dot(tile(X, replicated(Z)), replicated(v))

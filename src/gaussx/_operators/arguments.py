@@ -97,7 +97,8 @@ def shaped(x: Any, name: str, *shapes: tuple[int | str, ...]) -> Float[Array, ".
 
 
 def _is_float(x: Any) -> bool:
-    return x.dtype.kind == "f" or x.dtype == jnp.bfloat16
+    # A kernel may hold a random key, whose dtype has no kind.
+    return getattr(x.dtype, "kind", None) == "f" or x.dtype == jnp.bfloat16
 
 
 def float_type(tree: Any) -> jnp.dtype:
