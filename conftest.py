@@ -1,5 +1,6 @@
 """Settings for all tests, and the names that the examples in docstrings use."""
 
+import gc
 import os
 
 # Compiling takes most of the suite's time, and machine-code optimisation is most of that.
@@ -15,6 +16,9 @@ import gaussx
 
 # After the import on purpose: gaussx must not fix a dtype when it is imported.
 jax.config.update("jax_enable_x64", True)
+
+# Tracing makes many small objects, and collecting them at the default rate takes 6% of the time.
+gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

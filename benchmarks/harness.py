@@ -44,6 +44,9 @@ class Workload:
     Each output of a peer must match that of gaussx to `tolerance` in relative norm, or in shape
     alone if that is None. Libraries lay out the gradient in a symmetric matrix differently, so
     for the inputs named in `symmetric` only its symmetric part is compared.
+
+    Where the contenders only estimate, `reference` gives the exact outputs, and the row's name
+    then holds each one's errors. A workload with slow calls may set its own `effort`.
     """
 
     name: str
@@ -52,6 +55,8 @@ class Workload:
     peers: dict[str, Peer] = field(default_factory=dict)
     symmetric: Collection[str] = ()
     tolerance: float | None = 1e-7
+    reference: Callable[..., Outputs] | None = None
+    effort: "Effort | None" = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,16 @@ def _check(workload: Workload, peer: str, ours: Outputs, theirs: Outputs) -> Non
             raise Disagreement(f"{key}: {peer} differs by {error:.1e} in a norm of {size:.1e}")
 
 
+def _errors(outputs: Outputs, exact: Outputs) -> str:
+    """The relative errors of the value and of the gradient."""
+
+    def error(keys: list[str]) -> float:
+        a, b = (np.hstack([x[key] for key in keys]) for x in (outputs, exact))
+        return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+    return f"{error(['value']):.1e} and {error([key for key in exact if key != 'value']):.1e}"
+
+
 def _repeat(call: Callable[[], Any], seconds: float) -> list[float]:
     times, end = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
@@ -110,7 +125,7 @@ def time_in_turn(calls: dict[str, Callable[[], Any]], effort: Effort) -> dict[st
             # The thread pool of the last contender spins for a while after its work is done.
             if medians[name] and medians[name][-1] > SLOW_S:
                 time.sleep(effort.warm_s)
-            else:
+            elif effort.warm_s:
                 _repeat(calls[name], effort.warm_s)
             medians[name].append(statistics.median(_repeat(calls[name], effort.timed_s)))
         names = [*names[1:], names[0]]
@@ -126,11 +141,16 @@ def measure(workload: Workload, effort: Effort) -> Row:
         return {key: ready[name].to_numpy(x) for key, x in ready[name].call().items()}
 
     ours = answer("gaussx")
+    exact = workload.reference and workload.reference(**workload.inputs)
+    errors = [f"gaussx {_errors(ours, exact)}"] if exact else []
     for name in workload.peers:
-        _check(workload, name, ours, answer(name))
+        theirs = answer(name)
+        _check(workload, name, ours, theirs)
+        errors += [f"{name} {_errors(theirs, exact)}"] if exact else []
+        del theirs
     del ours
 
-    rounds = time_in_turn({name: r.call for name, r in ready.items()}, effort)
+    rounds = time_in_turn({name: r.call for name, r in ready.items()}, workload.effort or effort)
     figures = {
         name: {
             "median_s": statistics.median(rounds[name]),
@@ -143,7 +163,8 @@ def measure(workload: Workload, effort: Effort) -> Row:
     for name, peer in workload.peers.items():
         speedup = figures[name]["median_s"] / figures["gaussx"]["median_s"]
         figures[name] |= {"speedup": speedup, "target": peer.target}
-    return {"name": workload.name, "contenders": figures}
+    note = f" (errors of value and gradient: {', '.join(errors)})" if errors else ""
+    return {"name": workload.name + note, "contenders": figures}
 
 
 def attempt(compute: Callable[..., Row], *args: Any) -> Row:
