@@ -66,7 +66,7 @@ def bind(family, link, y, values):
 
 def orders(x, lik, count):
     """Each term, and its first `count` derivatives."""
-    fns = [lik.pointwise_loglik, lik.loggrad, lambda x: lik.loghessian(x).values]
+    fns = [lik.pointwise_loglik, lik.loggrad, lambda x: lik.loghessian(x).main_diagonal()]
     while len(fns) <= count:
         fns.append(lambda x, f=fns[-1]: jax.jvp(f, (x,), (jnp.ones_like(x),))[1])
     return jnp.stack([f(x) for f in fns])
@@ -103,7 +103,11 @@ def test_every_link_to_fourth_order(family):
     for link, mean, x in LINKS:
         lik = bind(family, link, y, values)
         got, gradient, curvature = jax.jit(
-            lambda x, lik: (orders(x, lik, 4), jax.grad(lik.loglik)(x), lik.curvature(x).values)
+            lambda x, lik: (
+                orders(x, lik, 4),
+                jax.grad(lik.loglik)(x),
+                lik.curvature(x).main_diagonal(),
+            )
         )(np.array(x), lik)
         assert_allclose(got, exact_orders(family, mean, x, y, values, 4), rtol=1e-9, atol=1e-11)
         frozen = law(np.array([float(mean(e)) for e in x]))
@@ -168,7 +172,7 @@ def test_traps():
     assert_allclose(obs.loglik(np.log(np.float32([1e6])), POISSON([10**6])), -7.82669, rtol=1e-6)
     mixed = Transformed(NORMAL, [[1, 1]])([0.3], sigma=1)
     assert_allclose(obs.loghessian([0, 0], mixed).as_matrix(), -np.ones((2, 2)))
-    twice = Family(obs.Normal, indices=[1, -1])(pd.Series([1, 2]), sigma=1)
+    twice = Family(obs.Normal, indices=[1, 1])(pd.Series([1, 2]), sigma=1)
     assert_allclose(obs.loggrad([0, 0], twice), [0, 3])
     assert_allclose(obs.loghessian([0, 0], twice).values, [0, -2])
     model = AutoDiff(lambda x, w: w * x[0] * x[5] - x @ x, 6, "w")
@@ -219,7 +223,7 @@ def test_masked_values_reach_nothing():
     def value(x, r, exposure, y, mask):
         model = Family(obs.NegativeBinomial, obs.IdentityLink())
         lik = model(y, r=r, exposure=exposure, mask=mask)
-        return lik.loglik(x) + lik.loghessian(x).values.sum()
+        return lik.loglik(x) + lik.loghessian(x).main_diagonal().sum()
 
     f, keep = jax.jit(jax.value_and_grad(value, (0, 1, 2))), np.array([True, False])
     dirty = f(np.array([2.0, -1]), 3.0, np.array([2, np.nan]), np.array([4, np.nan]), keep)
@@ -367,7 +371,7 @@ def test_new_values_do_not_recompile_and_float32_stays():
         LeastSquares(jnp.sin, 12),
     )
     traces, x = [], np.float32(X)
-    run = jax.jit(lambda lik: traces.append(1) or (lik.loglik(x), lik.curvature(x).values))
+    run = jax.jit(lambda lik: traces.append(1) or (lik.loglik(x), lik.curvature(x).main_diagonal()))
     for k in (1, 2):
         results = run(model((IDX * k, x * k, x + k), w=0.5 * k, sigma=0.1 * k))
     assert len(traces) == 1 and {r.dtype for r in results} == {np.dtype("float32")}
@@ -391,3 +395,12 @@ def test_a_mutable_array_counts_as_dense():
     lik = obs.NonlinearLeastSquaresModel(f, 20)(np.zeros(20), sigma=1.0)
     expected = -2 * (np.eye(20) + np.eye(20)[::-1])
     np.testing.assert_allclose(obs.loghessian(np.zeros(20), lik).as_matrix(), expected)
+
+
+def test_labels_are_not_taken_for_numbers():
+    model = Family(obs.Poisson, indices=pd.Categorical(["a", None, "b"]).codes)
+    with pytest.raises(ValueError, match="negative at row 1"):
+        model([1, 50, 1])
+    assert_allclose(obs.loggrad(np.zeros(2), model([1, 50, 3], mask=[True, False, True])), [0, 2])
+    with pytest.raises(TypeError, match="holds text"):
+        Family(obs.Poisson, indices=pd.Series(["10", "20"], dtype="category"))

@@ -218,7 +218,7 @@ def dense_posterior(K, A, y, noise):
 @pytest.mark.parametrize("intrinsic", [False, True])
 def test_a_latent_field_with_fixed_effects(intrinsic):
     P = precision(sp.block_diag([grid(10, 11), [[0]], path(40)]), 0 if intrinsic else 0.3)
-    sums = sp.block_diag([np.ones((1, n)) for n in (110, 1, 40)]).toarray()
+    sums = scipy.linalg.block_diag(*(np.ones(n) for n in (110, 1, 40)))
     A = sp.hstack([design(600, 151), np.ones((600, 1))]).tocsr()
     y, noise, seen = normal(600), np.linspace(0.1, 1, 600), np.arange(600) % 7 > 0
 
@@ -304,6 +304,21 @@ def test_a_dense_row_in_a_design_costs_one_solve():
     A = sp.vstack([np.ones((1, 20_000)), design(3, 20_000)]).tocsr()
     expected = np.diag(A @ scipy.sparse.linalg.spsolve(P, A.T.toarray()))
     assert_allclose(MVN.from_precision(0, P).predict(A).variance, expected, rtol=1e-11)
+
+
+def test_large_groups_are_never_multiplied_out():
+    y, Z = normal(4, 20_000), sp.eye_array(4, format="csr")[np.repeat(np.arange(4), 20_000)]
+
+    def logp(v):
+        return MVN(0, v * gx.messages.diageye(4)).predict(Z, 0.25).log_prob(y.ravel())
+
+    def by_group_means(v):
+        means = jax.scipy.stats.norm.logpdf(y.mean(1), 0, jnp.sqrt(v + 0.25 / 20_000)).sum()
+        within = 19_999 * 4 * np.log(2 * np.pi * 0.25) + 20_000 * y.var(1).sum() / 0.25
+        return means - 0.5 * (within + 4 * np.log(20_000))
+
+    results = [jax.jit(jax.value_and_grad(f))(2.0) for f in (logp, by_group_means)]
+    assert_allclose(*results, rtol=1e-9)
 
 
 def test_conditioning_on_half_of_a_large_field():

@@ -7,7 +7,7 @@ from .._kernels.derivatives import implicit
 from .._operators.base import Operator, Product, Sum, add_all
 from .._operators.block import Block
 from .._operators.block_diag import BlockDiag
-from .._operators.congruence import Congruence
+from .._operators.congruence import Congruence, Spread
 from .._operators.declared import psd
 from .._operators.diagonal import Diagonal
 from .._operators.normalise import simplify
@@ -63,6 +63,8 @@ def _field_of(term: Operator) -> tuple[Operator, Operator] | None:
     identity = Diagonal(jnp.ones((), term.dtype), term.shape[0])
     A, K = (term.A, term.K) if isinstance(term, Congruence) else (identity, term)
     form = precision_form(K)
+    if form is None and isinstance(term, Spread) and (Q := as_sparse(Inverse(psd(K)))):
+        return A, Q
     if form is None or form.constraints is not None or not holds_sparse(term):
         return None
     return (A, form.precision) if as_sparse(unwrapped(form.precision)) else None

@@ -27,7 +27,7 @@ from .._operators.arguments import (
 )
 from .._operators.base import DIAGONAL, Operator, OperatorLike, Sum, as_square, shared_tags
 from .._operators.compiled import compiled
-from .._operators.congruence import Congruence, restrict
+from .._operators.congruence import Spread, restrict
 from .._operators.declared import psd, undeclared
 from .._operators.dense import Dense
 from .._operators.low_rank import LowRankUpdate
@@ -253,7 +253,7 @@ def _predict(loc: Array, cov: Operator, A: OperatorLike, noise: OperatorLike) ->
     A = as_design(A, "A", len(loc))
     loc, K, A, R = promote((loc, cov, A, as_noise(noise, A.shape[0])))
     one = nan_unless(valid_noise(R), jnp.ones((), loc.dtype))
-    spread = Congruence(A, psd(K).symmetric_part())
+    spread = Spread(A, psd(K).symmetric_part())
     result = Sum(spread, psd(R.scaled(one)))
     if A.shape[0] <= A.shape[1] and is_dense(unwrapped(K)):
         matrix = sym(result.as_matrix())

@@ -67,6 +67,8 @@ def numeric(x: Any, name: str) -> Array | np.ndarray:
         given = type(x).__name__
         try:
             x = np.asarray(x)
+            if x.dtype == object and any(isinstance(entry, str) for entry in x.flat):
+                raise TypeError("it holds text. For labels, use pandas' factorize or get_dummies.")
             x = x.astype(float) if x.dtype == object else x  # As pandas' nullable types give.
         except (TypeError, ValueError) as error:
             raise TypeError(f"`{name}` must be an array of numbers, got {given}: {error}") from None

@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._kernels.arrays import TINY, nonnegative
@@ -214,13 +215,13 @@ class Congruence(Alias):
         return diagonal(self.expanded())
 
     def scaled(self, scalar: Float[Array, ""]) -> Operator:
-        return Congruence(self.A, self.K.scaled(scalar))
+        return type(self)(self.A, self.K.scaled(scalar))
 
     def rescaled(self, scales: Float[Array, " n"]) -> Operator | None:
         if not isinstance(self.A, Sparse):
             return None
         values = scale_rows(take(scales, self.A.pattern.rows), self.A.values)
-        return Congruence(Sparse(self.A.pattern, values), self.K)
+        return type(self)(Sparse(self.A.pattern, values), self.K)
 
     def submatrix(self, idx: Int[Array, " r"]) -> Operator:
         A = simplify(self.A)
@@ -246,3 +247,16 @@ class Congruence(Alias):
             case Diagonal() if rescaled := rescale(self.K, A.values):
                 return [rescaled]
         return [Symmetrised(self.expanded())]
+
+
+class Spread(Congruence):
+    """A K Aᵀ for a covariance K, which a rule may therefore invert."""
+
+    def terms(self) -> list[Operator] | None:
+        if isinstance(A := simplify(self.A), Sparse) and as_sparse(self.K):
+            across, down = (
+                (np.bincount(x) ** 2).sum() for x in (A.pattern.rows, A.pattern.columns)
+            )
+            if down > 8 * across + 2**18:  # Rows share columns, as those of a group do.
+                return None
+        return super().terms()

@@ -89,7 +89,8 @@ def _check_terms(count: int, what: str) -> None:
     if count > ENTRY_LIMIT:
         raise TooLargeError(
             f"This sparse {what} has {count:,} terms, above the limit of {ENTRY_LIMIT:,}. "
-            "A few dense rows or columns are better kept apart, as a LowRankUpdate."
+            "A few dense rows are better kept apart, as a LowRankUpdate. For the covariance of "
+            "Ax + ε, use MultivariateNormal.predict, which does not multiply it out."
         )
 
 

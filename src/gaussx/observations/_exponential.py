@@ -71,6 +71,8 @@ class ExponentialFamily(ObservationModel):
         y, carried = self.family.unpack(y)
         data = shaped(y, "y", ("m" if self.indices is None else self.indices.count,))
         mask = None if mask is None else as_mask(mask, "mask", len(data))
+        if self.indices is not None:
+            self.indices.check_sign(mask)
         family = self.family.build(self.link, values | carried, len(data), y, mask)
         mask = None if mask is None else jnp.asarray(mask)
         return FamilyLikelihood(family, data, mask, self.indices)

@@ -17,7 +17,7 @@ from .._operators.sparse import Sparse
 
 
 class Indices(eqx.Module):
-    """Indices as NumPy reads them. Concrete ones are static, so that they can fix a pattern."""
+    """Indices from 0. Concrete ones are static, so that they can fix a pattern."""
 
     traced: Int[Array, " m"] | None
     known: bytes = eqx.field(static=True, repr=False)
@@ -41,6 +41,20 @@ class Indices(eqx.Module):
     @property
     def count(self) -> int:
         return len(self.known) // 8 if self.traced is None else self.traced.shape[-1]
+
+    def check_sign(self, mask: Any) -> None:
+        """Refuse a negative index on an observed row: it is how pandas marks a missing label."""
+        negative = np.frombuffer(self.known, np.int64) < 0
+        if not negative.any() or isinstance(mask, Tracer):
+            return
+        if len(rows := np.flatnonzero(negative if mask is None else negative & mask)):
+            raise ValueError(
+                f"`indices` is negative at row {rows[0]}. If that label is missing, leave the "
+                "row out with `mask=`."
+            )
+
+    def __repr__(self) -> str:
+        return f"Indices(count={self.count})"
 
     def take(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
         """x[indices]; NaN if a traced index is out of range."""
