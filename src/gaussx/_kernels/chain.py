@@ -53,7 +53,7 @@ def recur(
             partial(f, reverse=back, two_sided=two_sided) for f in (_in_turn, _in_lanes)
         )
         return join(
-            *by_platform(serial, lanes, len(start) <= TINY, held, *split(b, not back)), back
+            *by_platform(serial, lanes, 0 < len(start) <= TINY, held, *split(b, not back)), back
         )
 
     links, x, start = alike((links, x, start))
@@ -138,7 +138,7 @@ def chain_cholesky(
         return scan(step, None, jnp.zeros_like(items[0][0]), items)[1]
 
     diagonal, lower = (frozen if values_only else tuple)((diagonal, _append_zero(lower)))
-    tiny = values_only and diagonal.shape[1] <= TINY
+    tiny = values_only and 0 < diagonal.shape[1] <= TINY
     complements = by_platform(eliminate, None, tiny, diagonal, lower)
     pivots = jax.vmap(cholesky_factor)(complements)
     return ChainCholesky(pivots, jax.vmap(lambda L, E: L.solve(E.T).T)(pivots, lower))

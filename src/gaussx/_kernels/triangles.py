@@ -72,19 +72,16 @@ def triangularise(
     if tiny:
         return _gram_schmidt(rows, count)
 
-    def householder() -> tuple[Array, Array]:
+    def householder() -> Array:
         lower = jnp.linalg.qr(rows.T, mode="r").T
-        signs = jnp.where(diagonal_of(lower)[:count] < 0, -1, 1).astype(rows.dtype)
-        return lower[:, :count] * signs[None], gram(lower[count:, count:])
+        return lower * jnp.where(diagonal_of(lower) < 0, -1, 1).astype(rows.dtype)[None]
 
     # Cholesky's method is several times faster, and as good while little cancels.
     cov = dot(rows, rows.T)
-    factor = cholesky_factor(cov[:count, :count])
-    below = factor.forward(cov[:count, count:]).T
-    left = cov[count:, count:] - gram(below)
-    kept = jnp.concatenate([factor.pivots() ** 2, diagonal_of(left)])
-    sound = (kept > epsilon(cov) ** 0.25 * diagonal_of(cov)).all()
-    return rarely(~sound, householder, lambda: (jnp.vstack([factor.lower(), below]), left))
+    factor = cholesky_factor(cov)
+    sound = (factor.pivots() ** 2 > epsilon(cov) ** 0.25 * diagonal_of(cov)).all()
+    lower = rarely(~sound, householder, lambda: factor.lower())
+    return lower[:, :count], gram(lower[count:, count:])
 
 
 def _gram_schmidt(rows: Float[Array, "n k"], count: int) -> tuple[Array, Array]:
