@@ -206,3 +206,27 @@ def test_timestamps_survive_float32():
 def test_a_wrong_argument_is_named(name, value):
     with pytest.raises(ValueError, match=f"`{name}`"):
         Matern(**{"t": [0, 1], "lengthscale": 1, "variance": 1, "nu": 0.5} | {name: value})
+
+
+def test_timestamps_that_float32_has_rounded():
+    def logdet(t):
+        return gx.logdet(gx.add_diagonal(Matern(t, np.float32(120)), 0.01))
+
+    t = (1.7e9 + 60 * np.arange(5)).astype("f4")
+    with pytest.raises(ValueError, match="Subtract the first time"):
+        logdet(t)
+    assert np.isnan(jax.jit(logdet)(t))
+
+
+def test_an_update_of_single_entries_stays_linear():
+    def posterior(t, dense=False):
+        K = Matern(t, 2.0)
+        H = gx.Sparse((np.arange(600), np.arange(600) % 7 * 3), np.ones(600), (600, len(t)))
+        law = gx.MultivariateNormal(0, K.as_matrix() if dense else K)
+        law = law.update(H, np.sin(np.arange(600)), 0.5)
+        return law.mean, law.variance
+
+    jax.eval_shape(posterior, np.arange(20_000.0))  # Past the limit for a dense step.
+    t = np.linspace(0, 9, 20)
+    got, want = jax.jit(lambda: (posterior(t), posterior(t, dense=True)))()
+    assert_allclose(got, want, rtol=1e-9)

@@ -32,7 +32,7 @@ from .._operators.declared import psd, undeclared
 from .._operators.dense import Dense
 from .._operators.low_rank import LowRankUpdate
 from .._operators.method import method_of
-from .._operators.normalise import diagonal, is_dense
+from .._operators.normalise import diagonal, is_dense, normalise
 from .arguments import as_data, as_design, as_mean, as_noise, standard_form
 from .conditioning import MANY, compiled_conditional
 from .density import LOG_2PI, log_density
@@ -277,6 +277,9 @@ def _update(
     loc, K, H, R, y = _observation(loc, cov, H, as_data(y, "y", H.shape[0]), noise)
     if shared_tags(K, H, R) >= DIAGONAL:
         return MultivariateNormal(*diagonal_update(loc, K, H, R, y))
+    term, *others = normalise(unwrapped(K))
+    if not others and (own := term.updated(H, R, (y - H @ loc)[:, None])) is not None:
+        return MultivariateNormal(loc + own[0][:, 0], psd(own[1]))
     form = precision_form(K)
     many = H.tags >= DIAGONAL or (H.shape[0] > MANY and not is_dense(H))
     if form is None and many and not is_dense(unwrapped(K)) and method_of(K) is None:

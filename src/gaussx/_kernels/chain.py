@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from .arrays import TINY, batched_dot, dot, sym
 from .cholesky import CholeskyFactor, cholesky_factor
 from .derivatives import frozen
-from .loops import alike, by_platform, in_lanes, plain_scan, product, rejoin
+from .devices import alike
+from .loops import by_platform, in_lanes, plain_scan, product, rejoin
 
 
 def _append_zero(blocks: Array) -> Array:

@@ -23,6 +23,7 @@ from jax.sharding import (
 )
 from jaxtyping import Array
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Arrays = list[Array]
 Function = Callable[[Arrays], Any]
@@ -78,14 +79,20 @@ def _varying(x: Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def alike(tree: T) -> T:
+    """Under `shard_map`, `tree` with each leaf typed as varying along every axis that any does."""
+    if not (axes := frozenset().union(*map(_varying, jax.tree.leaves(tree)))):
+        return tree
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - _varying(x)), to="varying"), tree)
+
+
 def _locally(fn: Function, arrays: Arrays) -> Any:
     """Run `fn`, which must not communicate, as each device's own single-device program."""
     axes = frozenset().union(*map(_varying, arrays))
     if not axes:
         return fn(arrays)
     # This cast is what sums the gradient of a shared argument over the devices.
-    own = [lax.pcast(x, tuple(axes - _varying(x)), to="varying") for x in arrays]
-    plain = [_mark.bind(x, axes=frozenset()) for x in own]
+    plain = [_mark.bind(x, axes=frozenset()) for x in alike(arrays)]
     # A traced array that a user's function closes over has had no cast, so JAX must keep track.
     if any(isinstance(x, Tracer) for x in jax.make_jaxpr(fn)(plain).consts):
         return fn(arrays)

@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
 from .arrays import TINY, total
+from .devices import alike
 
 T = TypeVar("T")
 
@@ -39,18 +40,6 @@ def product(*matrices: Float[Array, "... n m"]) -> Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
     return reduce(times, matrices)
-
-
-def alike(tree: T) -> T:
-    """Under `shard_map`, `tree` with each leaf typed as varying along every axis that any does."""
-
-    def varying(x: Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-    if not axes:
-        return tree
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
 
 
 def _one_kernel(fn: Callable[..., T], *args: Any) -> T:

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxtyping import Array
 
 from .arrays import total
+from .devices import alike
 
 UNROLLED = 32
 """A sum of up to this many terms is written out. XLA then fuses a whole tile into one loop,
@@ -44,20 +45,13 @@ def _walk(jaxpr: Jaxpr, inputs: Sequence[Any], constant: Callable, apply: Callab
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _varying(x: Any) -> frozenset[Any]:
-    """The axes of a `shard_map` along which `x` differs."""
-    return jax.typeof(x).manual_axis_type.varying
-
-
 def _bind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     if eqn.primitive.name == "reduce_sum" and 0 < args[0].size <= UNROLLED:
         (x,) = args
         for axis in sorted(eqn.params["axes"], reverse=True):
             x = total(lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis]))
         return [x]
-    if axes := frozenset().union(*map(_varying, args)):
-        args = [lax.pcast(x, tuple(axes - _varying(x)), to="varying") for x in args]
-    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    result = eqn.primitive.bind(*alike(args), **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
 
 

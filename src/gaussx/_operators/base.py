@@ -136,6 +136,12 @@ class Operator(lx.AbstractLinearOperator):
         """The mean and covariance at `rest` given the values at `seen`, if it has its own way."""
         return None
 
+    def updated(
+        self, H: "Operator", R: "Operator", residual: Float[Array, "m 1"]
+    ) -> "tuple[Float[Array, 'n 1'], Operator] | None":
+        """The mean's shift and the covariance after seeing Hx + ε, if it has its own way."""
+        return None
+
     def inverted(self) -> "Operator | None":
         """K, if this operator stands for K⁻¹. Rules use K then, and never invert it."""
         return None

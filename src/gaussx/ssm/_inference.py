@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._kernels.arrays import nan_unless, sym
+from .._kernels.devices import on_any_mesh
 from .._kernels.loops import product
 from .._operators.arguments import ArrayLike
 from ._filter import log_evidence
@@ -162,11 +163,13 @@ def _checked(posterior: Posterior, results: T) -> T:
 
 
 @jax.jit
+@on_any_mesh
 def _log_likelihood(model: StateSpaceModel, y: Any, mask: Any) -> Array:
     return log_evidence(as_series(model, y, mask)[0])
 
 
 @jax.jit
+@on_any_mesh
 def _filter(model: StateSpaceModel, y: Any, mask: Any) -> Filtered:
     series, n = as_series(model, y, mask)
     posterior = Posterior.of(series, backward=False)
@@ -176,6 +179,7 @@ def _filter(model: StateSpaceModel, y: Any, mask: Any) -> Filtered:
 
 
 @jax.jit
+@on_any_mesh
 def _smooth(model: StateSpaceModel, y: Any, mask: Any) -> Smoothed:
     series, n = as_series(model, y, mask)
     posterior = Posterior.of(series, backward=True)
@@ -185,6 +189,7 @@ def _smooth(model: StateSpaceModel, y: Any, mask: Any) -> Smoothed:
 
 
 @partial(jax.jit, static_argnames="shape")
+@on_any_mesh
 def _sample(
     model: StateSpaceModel, y: Any, mask: Any, key: PRNGKeyArray, shape: tuple[int, ...]
 ) -> Array:
@@ -197,6 +202,7 @@ def _sample(
 
 
 @partial(jax.jit, static_argnames="steps")
+@on_any_mesh
 def _forecast(model: StateSpaceModel, y: Any, mask: Any, steps: int) -> Forecast:
     series, n = as_series(model, y, mask, ahead=steps)
     posterior = Posterior.of(series, backward=False)

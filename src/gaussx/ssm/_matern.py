@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.arrays import total
+from .._kernels.arrays import epsilon, nan_unless, total
 from .._operators.arguments import ArrayLike, numeric, promote, shaped, unbatched
 from .._operators.base import DIAGONAL, PSD, SYMMETRIC, Operator, OperatorLike, Tags
 from .._operators.diagonal import Diagonal
@@ -195,8 +195,24 @@ class Matern(Markov):
             raise ValueError(f"`lengthscale` must be positive, got {lengthscale}.")
         if not isinstance(variance, Tracer) and float(variance) < 0:
             raise ValueError(f"`variance` must not be negative, got {variance}.")
+        with jax.ensure_compile_time_eval():
+            sharp = _keeps_digits(t, lengthscale)
+        if isinstance(sharp, Tracer):
+            lengthscale = nan_unless(sharp, lengthscale)
+        elif not sharp:
+            raise ValueError(
+                f"`t` is so far from zero that {t.dtype} has rounded it by over 1% of "
+                "`lengthscale`. Subtract the first time in NumPy, before it becomes a JAX array."
+            )
         self.processes = (Process(t, lengthscale, variance, None, int(nu + 0.5)),)
         self.times, self.known, self.noisy = "same", PSD, False
+
+
+@jax.jit
+def _keeps_digits(t: Float[Array, " n"], lengthscale: Float[Array, ""]) -> Bool[Array, ""]:
+    """False if an offset that all the times share has made their rounding matter."""
+    offset = jnp.where(jnp.isnan(t), jnp.inf, abs(t)).min(initial=jnp.inf)
+    return ~(jnp.isfinite(offset) & (epsilon(t) * offset > 0.01 * lengthscale))
 
 
 def _from_first(t: Any) -> Any:

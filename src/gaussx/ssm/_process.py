@@ -16,6 +16,7 @@ from .._kernels.arrays import nan_unless, rarely, safe_sqrt, total
 from .._kernels.chain import recur
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen, implicit
+from .._kernels.devices import on_any_mesh
 from .._kernels.loops import product
 
 _FAR = 800.0
@@ -28,6 +29,7 @@ def ascend(*times: Float[Array, " n"]) -> Bool[Array, ""]:
 
 
 @jax.jit
+@on_any_mesh
 def time_order(*times: Float[Array, " n"]) -> Int[Array, " n"]:
     """The stable order of the first times, with ties broken by the others. Free if sorted."""
     times, steps = lax.optimization_barrier(frozen(times)), jnp.arange(len(times[0]), dtype="int32")
