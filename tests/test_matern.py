@@ -229,4 +229,4 @@ def test_an_update_of_single_entries_stays_linear():
     jax.eval_shape(posterior, np.arange(20_000.0))  # Past the limit for a dense step.
     t = np.linspace(0, 9, 20)
     got, want = jax.jit(lambda: (posterior(t), posterior(t, dense=True)))()
-    assert_allclose(got, want, rtol=1e-9)
+    np.testing.assert_allclose(got, want, rtol=1e-9)

@@ -1,6 +1,7 @@
 """`KernelOperator` and `Iterative`, against dense NumPy."""
 
 import re
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -323,3 +324,17 @@ def test_what_would_be_dense_is_refused(F):
         gx.solve(F + np.triu(K), Y)
     with pytest.raises(ValueError, match="takes a solve"):
         jax.eval_shape(lambda: gx.diag_inv(iterative(gp(points=np.zeros(9000)), rank=0)))
+
+
+def test_kernels_that_differ_only_in_a_derivative_rule():
+    @partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def damped(share, x):
+        return x
+
+    damped.defjvp(lambda share, primals, tangents: (primals[0], share * tangents[0]))
+
+    def total(scale, share):
+        K = gx.KernelOperator(lambda x, z: x * z * damped(share, scale), np.arange(3.0))
+        return (K @ np.ones(3)).sum()
+
+    assert [jax.grad(total)(1.0, share) for share in (1.0, 0.5)] == [9, 4.5]

@@ -373,3 +373,38 @@ def test_wrong_data_are_named():
         ssm.log_likelihood(model, [1, 2], mask=[True])
     with pytest.raises(ValueError, match="`steps`"):
         ssm.forecast(model, [1, 2], -1)
+
+
+def test_the_gradient_in_the_transition_after_a_diffuse_start_in_float32():
+    rng = np.random.default_rng(0)
+    y = (0.01 * (np.cumsum(np.cumsum(0.1 * rng.normal(size=40))) + rng.normal(size=40))).astype(
+        "f4"
+    )
+
+    def exact(a):
+        A, H, P = mpmath.matrix([[1, 1], [0, a]]), mpmath.matrix([[1, 0]]), mpmath.eye(2) * 1e4
+        mean, total = mpmath.zeros(2, 1), 0
+        for value in y.tolist():
+            v, F = value - mean[0], P[0, 0] + 1e-4
+            K, total = P * H.T / F, total - (mpmath.log(F) + v * v / F) / 2
+            mean, P = A * (mean + K * v), A * (P - K * K.T * F) * A.T + mpmath.diag([0, 1e-6])
+        return total
+
+    def ours(a):
+        A, Q, H = jnp.array([[1, 1], [0, a]]), np.array([0, 1e-6], "f4"), np.array([1, 0], "f4")
+        return ssm.log_likelihood(ssm.StateSpaceModel(A, Q, H, 1e-4, 0, 1e4), y)
+
+    with mpmath.workdps(40):
+        expected = float(mpmath.diff(exact, 1))
+    slope = jax.jit(jax.grad(ours))(np.float32(1))
+    assert slope.dtype == "f4" and abs(slope / expected - 1) < 2e-3
+
+
+def test_a_gain_that_is_still_falling_is_not_reused():
+    count, prior = 50_000, 1e6  # Two levels of which only the sum is seen.
+    y = (3 + np.random.default_rng(0).normal(size=count)).astype("f4")
+    model = ssm.StateSpaceModel(np.eye(2, dtype="f4"), 0, np.ones(2, "f4"), 1, 0, prior)
+    x, spread = y.astype(float), 1 + 2 * prior * count
+    squares = count * x.var() + count * x.mean() ** 2 / spread
+    expected = -0.5 * (squares + np.log(spread) + count * np.log(2 * np.pi))
+    assert abs(ssm.log_likelihood(model, y) / expected - 1) < 1e-5

@@ -4,6 +4,7 @@ Tracing separates the arrays that a closure captured from the program that uses 
 become leaves of a pytree, which gradients reach, and the program becomes its static part.
 """
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -111,8 +112,11 @@ class _Numbering:
             args = args if outer else sorted(args)
         if name == "add":
             args, sign = min((sorted((x, s * t) for x, s in args), t) for t in (1, -1))
-        if name == "custom_jvp_call":  # Each trace wraps the rule anew, so go by where it is from.
-            params = params | {"jvp_jaxpr_fun": params["jvp_jaxpr_fun"].debug_info.func_src_info}
+        if name == "custom_jvp_call":
+            # Each trace wraps a rule anew. JAX's own have no parameters, so go by their source.
+            source = params["jvp_jaxpr_fun"].debug_info.func_src_info
+            if os.path.dirname(jax.__file__) + os.sep in source:
+                params = params | {"jvp_jaxpr_fun": source}
         key = name, tuple(args), _key(sorted(params.items()))
         results = [(self.number(*key, i), sign) for i in range(len(eqn.outvars))]
         if name in ("add", "mul") and len(args) <= UNROLLED:

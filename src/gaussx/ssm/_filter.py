@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._gaussian.density import LOG_2PI
-from .._kernels.arrays import diagonal_of, nan_unless, sym, total
+from .._kernels.arrays import diagonal_of, epsilon, nan_unless, rarely, sym, total
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
-from .._kernels.loops import product
+from .._kernels.loops import plain_scan, product
 from ._step import Sweep
 from ._sweep import System, sweep
 
@@ -113,19 +113,72 @@ def curvatures(
     return N, first, _where_seen(steps, steps.precision + product(push.mT, N, push))
 
 
-def logdet_change(system: System, steps: Steps, d: System) -> Float[Array, ""]:
+def hindsight(sweep: Sweep, v: Float[Array, "T m k"]) -> Float[Array, "T d k"]:
+    """What the later of the innovations `v` add to each filtered mean. It gives values only."""
+    back = sweep.gains.backward
+    assert back is not None
+    pull = product(back.gain, v)
+    z = recur(back.link, pull, jnp.zeros_like(pull[0]), reverse=True)[0]
+    return product(sweep.gains.root, z)
+
+
+class Whitened(NamedTuple):
+    """The two products of a score with a covariance, from the backward pass of a sweep.
+
+    While a start is diffuse, the plain products multiply a score's round-off by its variance.
+    """
+
+    needed: Bool[Array, ""]
+    in_A: Float[Array, "T d d"]
+    smoothed: Float[Array, "T d 1"]
+
+    @classmethod
+    def of(cls, series: Series, steps: Steps) -> "Whitened":
+        series, steps = frozen((series, steps))
+        variances = jax.vmap(diagonal_of)(steps.cov)
+        needed = (epsilon(variances) ** 0.5 * variances.max(0) > variances.min(0)).any()
+
+        def step(_: None, later: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            return item[0] + product(item[1].T, later, item[2]), later
+
+        def careful() -> tuple[Array, Array]:
+            system, swept = series.system, series.sweep(backward=True)
+            back = swept.gains.backward
+            assert back is not None
+            items = product(system.H.mT, back.gain.mT), links(system, steps), back.link
+            half = plain_scan(step, None, jnp.zeros_like(steps.cov[0]), items, reverse=True)[1]
+            return product(half, swept.gains.root.mT), steps.mean + hindsight(
+                swept, steps.innovation
+            )
+
+        return cls(needed, *rarely(needed, careful, lambda: (steps.cov, steps.mean)))
+
+    def replace(self, plain: Array, better: Array) -> Array:
+        """`better` where it is needed, with the derivatives of `plain`."""
+        return implicit(
+            lambda at: jnp.where(*at), lambda _, moving: moving[2], (self.needed, better, plain)
+        )
+
+
+def logdet_change(
+    system: System, steps: Steps, d: System, white: Whitened | None = None
+) -> Float[Array, ""]:
     """The change in log det Cov(y), for a change `d` in the system."""
     N, first, D = curvatures(system, steps)
     in_A = product(N, product(system.A, steps.cov))
+    in_A = in_A if white is None else white.replace(in_A, white.in_A)
     in_H = steps.gain.mT - product(product(system.A, steps.gain).mT, in_A)
     pairs = (2 * in_A, d.A), (N, d.Q), (2 * in_H, d.H), (D, d.R), (first, d.cov)
     return total((a * b).sum() for a, b in pairs)
 
 
-def mahalanobis_change(system: System, steps: Steps, d: System, dy: Array) -> Float[Array, " k"]:
+def mahalanobis_change(
+    system: System, steps: Steps, d: System, dy: Array, white: Whitened | None = None
+) -> Float[Array, " k"]:
     """The change in each column's (y − E y)ᵀCov(y)⁻¹(y − E y), for changes `d` and `dy`."""
     r, first, u = scores(system, steps, steps.innovation)
     x = steps.mean + product(steps.cov, product(r.mT, system.A).mT)
+    x = x if white is None else white.replace(x, white.smoothed)
 
     def pair(left: Array, change: Array, right: Array) -> Array:
         return (left[:, :, None] * right[:, None] * change[..., None]).sum((0, 1, 2))
@@ -148,8 +201,9 @@ def log_evidence(series: Series, known: Sweep | None = None) -> Float[Array, ""]
         (_, series, steps), change = at, moving[1]
         system = series.system
         steps = differentiable(system, series.y, steps or Steps.of(series.sweep()))
-        fit = mahalanobis_change(system, steps, change.system, change.y)[0]
-        return -0.5 * (fit + logdet_change(system, steps, change.system))
+        white = Whitened.of(series, steps)
+        fit = mahalanobis_change(system, steps, change.system, change.y, white)[0]
+        return -0.5 * (fit + logdet_change(system, steps, change.system, white))
 
     at = value, series, known and Steps.of(known)
     return nan_unless(jnp.isfinite(value), implicit(lambda at: at[0], rule, at))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.arrays import epsilon, nan_unless, total
+from .._kernels.arrays import epsilon, total
 from .._operators.arguments import ArrayLike, numeric, promote, shaped, unbatched
 from .._operators.base import DIAGONAL, PSD, SYMMETRIC, Operator, OperatorLike, Tags
 from .._operators.diagonal import Diagonal
@@ -198,7 +198,7 @@ class Matern(Markov):
         with jax.ensure_compile_time_eval():
             sharp = _keeps_digits(t, lengthscale)
         if isinstance(sharp, Tracer):
-            lengthscale = nan_unless(sharp, lengthscale)
+            lengthscale = lengthscale * jnp.where(sharp, 1.0, jnp.nan)  # A weak type stays weak.
         elif not sharp:
             raise ValueError(
                 f"`t` is so far from zero that {t.dtype} has rounded it by over 1% of "

@@ -15,7 +15,7 @@ from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
 from .._kernels.loops import by_platform, product
 from .._kernels.triangles import gram
-from ._filter import Series, Steps, curvatures, differentiable, links, scores
+from ._filter import Series, Steps, curvatures, differentiable, hindsight, links, scores
 from ._step import Backward, Sweep
 from ._sweep import System
 
@@ -91,10 +91,7 @@ class Posterior(NamedTuple):
         def formula(system: System, steps: Steps, v: Array) -> Array:
             return product(steps.cov, product(system.A.mT, scores(system, steps, v)[0]))
 
-        back = self._backward()
-        pull = product(back.gain, frozen(v))
-        z = recur(back.link, pull, jnp.zeros_like(pull[0]), reverse=True)[0]
-        value = product(self.sweep.gains.root, z)
+        value = hindsight(self.sweep, frozen(v))
         return _with_derivative_of(formula, value, self.system, self.steps, v)
 
     def means(self) -> Float[Array, "T d 1"]:

@@ -141,7 +141,9 @@ def step(constants: Item, state: State, item: Item, backward: bool) -> tuple[Sta
 
     def remembered(memory: Memory) -> tuple[Memory, Array]:
         gains, spread = fresh()
-        excess = abs(gains.root - memory.anchor) - 8 * epsilon(spread) * _row_sums(gains.root)
+        # A small pivot may still be falling beside a direction that the data never reach.
+        scale = jnp.where(jnp.eye(len(spread), dtype=bool), abs(gains.root), _row_sums(gains.root))
+        excess = abs(gains.root - memory.anchor) - 8 * epsilon(spread) * scale
         still = _row_sums(_row_sums(jnp.maximum(excess, 0)).T)[0, 0] == 0
         anchor = jnp.where(still, memory.anchor, gains.root)
         return Memory(gains, anchor, jnp.where(still, memory.calm + 1, 0)), spread
