@@ -240,6 +240,7 @@ def test_other_wrong_values(message, call):
         ("`noise`.*complex", lambda: prior().predict(K, 1j)),
         ("multiplier.*complex", lambda: 1j * psd(K)),
         ("`y`", lambda: lml(0, K, ["a", "b", "c"])),
+        ("`y` holds dates", lambda: lml(0, K, np.arange(3).astype("datetime64[D]"))),
         ("`op`", lambda: gaussx.logdet([[1, 2], [3]])),
         ("`op`", lambda: gaussx.logdet(prior())),
         ("`mask`.*boolean", lambda: lml(0, K, Y, mask=[1, 0, 1])),

@@ -192,6 +192,13 @@ def test_failure_is_nan():
         assert np.isfinite(x[0]) and np.isnan(x[1:]).all()
 
 
+def test_it_prints_as_it_was_written():
+    one = np.float64(1)
+    K, text = Matern(np.arange(3.0), one, one, 2.5), "Matern(f64[3], f64[], f64[], nu=2.5)"
+    assert repr(K) == text
+    assert repr(one * (K + K)) == f"({text} + {text}) * f64[]"
+
+
 def test_timestamps_survive_float32():
     t = np.array([0, 30, 45, 120])
     with jax.enable_x64(False):

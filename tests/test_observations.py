@@ -186,6 +186,7 @@ def test_traps():
         (lambda: Family(obs.Bernoulli)([0, -1]), "`y` must be 0 or 1.*-1 at index 1"),
         (lambda: Family(obs.Binomial)(obs.BinomialObservations([3], 2)), "at most `trials`"),
         (lambda: Family(obs.Binomial)([3]), "BinomialObservations"),
+        (lambda: Family(obs.Poisson()), r"Pass its class: ExponentialFamily\(Poisson\)"),
         (lambda: Family(obs.Gamma)([0], phi=1), "`y` must be positive"),
         (lambda: jax.jit(lambda s: NORMAL([np.nan], sigma=s))(1.0), "mask="),
         (lambda: NORMAL([1], sigma=0), "`sigma` must be positive"),

@@ -343,6 +343,11 @@ GOOD = {"transition": TREND, "process_noise": 1, "obs_model": [1, 0], "obs_noise
 GOOD |= {"init_mean": 0, "init_cov": 1}
 
 
+def test_a_vector_transition_is_blamed_for_the_number_of_states():
+    with pytest.raises(ValueError, match=r"`transition` \(2,\).*1 state"):
+        ssm.StateSpaceModel(**GOOD | {"transition": [0.9, 0.8]})
+
+
 @pytest.mark.parametrize(
     "name, value",
     [
@@ -356,7 +361,7 @@ GOOD |= {"init_mean": 0, "init_cov": 1}
     ],
 )
 def test_a_wrong_shape_is_named(name, value):
-    with pytest.raises(ValueError, match=f"`{name}`"):
+    with pytest.raises(ValueError, match=f"^`{name}`"):
         ssm.log_likelihood(ssm.StateSpaceModel(**GOOD | {name: value}), np.ones(5))
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import batched_dot, diagonal_of
+from .._kernels.arrays import diagonal_of, dot
 from .._kernels.chain import ChainCholesky, ChainLU, chain_cholesky, chain_lu
 from .._kernels.derivatives import frozen, implicit
 from .._operators.base import LOWER, Operator
@@ -60,7 +60,7 @@ class ChainFactor(Frozen):
     def cholesky(self) -> Operator:
         factor = self._live()
         diagonal = jax.vmap(lambda L: L.lower())(factor.pivots)
-        lower = batched_dot(factor.links[:-1], diagonal[:-1])
+        lower = dot(factor.links[:-1], diagonal[:-1])
         return Chain(diagonal, lower, jnp.zeros_like(lower), LOWER)
 
     def root(self) -> Root:

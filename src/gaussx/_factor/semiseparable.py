@@ -7,7 +7,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import batched_dot, diagonal_of, dot, plus_diagonal
+from .._kernels.arrays import diagonal_of, dot, plus_diagonal
 from .._operators.base import LOWER, UPPER, Operator, Tags
 from .._operators.low_rank import Outer
 from .base import Factorization
@@ -56,9 +56,9 @@ class Semiseparable(Operator):
 
     def matmul(self, x: Float[Array, "n c"]) -> Float[Array, "n c"]:
         x = _in_blocks(x, self.triangles.shape[1])
-        parts = batched_dot(self.right.mT, x)
+        parts = dot(self.right.mT, x)
         others = lax.cumsum(parts, reverse=not self.lower) - parts
-        product = batched_dot(self.triangles, x) + batched_dot(self.left, others)
+        product = dot(self.triangles, x) + dot(self.left, others)
         return lax.collapse(product, 0, 2)[: self.size]
 
     def transpose(self) -> Operator:

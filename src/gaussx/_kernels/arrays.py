@@ -26,16 +26,17 @@ def total(parts: Iterable[Array]) -> Array:
     return reduce(operator.add, parts)
 
 
-def dot(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n k"]:
+def dot(a: Float[Array, "*N n m"], b: Float[Array, "*N m k"]) -> Float[Array, "*N n k"]:
     """A matrix product at full precision, which GPUs and TPUs do not give by default."""
-    if a.size and b.size and max(*a.shape, *b.shape) <= TINY:
-        return _tiny_dot(a, b)
+    if a.size and b.size and max(*a.shape[-2:], b.shape[-1]) <= TINY:
+        return elementwise_dot(a, b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 @jax.jit
-def _tiny_dot(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n k"]:
-    columns, rows = jnp.split(a, a.shape[1], axis=1), jnp.split(b, len(b))
+def elementwise_dot(a: Float[Array, "*N n m"], b: Float[Array, "*N m k"]) -> Array:
+    """A matrix product with no reduction in it, which XLA can fuse with its neighbours."""
+    columns, rows = jnp.split(a, a.shape[-1], axis=-1), jnp.split(b, b.shape[-2], axis=-2)
     return total(column * row for column, row in zip(columns, rows, strict=True))
 
 
@@ -183,8 +184,3 @@ def probe(size: int, dtype: jnp.dtype) -> Float[Array, "n 1"]:
 def safe_sqrt(x: Array) -> Array:
     """The square root, with a zero derivative at zero: a variance that is switched off."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
-def batched_dot(a: Float[Array, "N n m"], b: Float[Array, "N m k"]) -> Float[Array, "N n k"]:
-    """`dot` on each of N pairs."""
-    return jax.vmap(dot)(a, b)

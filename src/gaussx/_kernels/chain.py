@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import TINY, batched_dot, dot, sym
+from .arrays import TINY, dot, sym
 from .cholesky import CholeskyFactor, cholesky_factor
 from .derivatives import frozen
 from .devices import alike
@@ -121,7 +121,7 @@ class ChainCholesky(NamedTuple):
         """The diagonal and sub-diagonal blocks of K⁻¹, by Takahashi's recurrence."""
         inverses = jax.vmap(lambda L: L.inverse())(self.pivots)
         diagonal = sym(self._upwards(inverses, two_sided=True))
-        return diagonal, -batched_dot(diagonal[1:], self.links[:-1])
+        return diagonal, -dot(diagonal[1:], self.links[:-1])
 
 
 @partial(jax.jit, static_argnames="values_only")

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
-from .arrays import TINY, total
+from .arrays import TINY, dot, elementwise_dot, total
 from .devices import alike
 
 T = TypeVar("T")
@@ -24,20 +24,14 @@ _FEW = 16
 """A loop of fewer steps gains nothing from a kernel, nor one of a few times that from lanes."""
 
 
-@jax.jit
-def elementwise_dot(a: Float[Array, "... n m"], b: Float[Array, "... m k"]) -> Array:
-    """A matrix product with no reduction in it, so that it may be part of a `kernel_scan`."""
-    columns, rows = jnp.split(a, a.shape[-1], axis=-1), jnp.split(b, b.shape[-2], axis=-2)
-    return total(column * row for column, row in zip(columns, rows, strict=True))
-
-
 def product(*matrices: Float[Array, "... n m"]) -> Array:
-    """The product of matrices, or of stacks of them. A stack of one is broadcast."""
+    """The product of matrices, or of stacks of them. A stack of one is broadcast.
+
+    If the inner sizes are tiny it holds no reduction, so it may be part of a `kernel_scan`.
+    """
 
     def times(a: Array, b: Array) -> Array:
-        if 0 < a.shape[-1] <= TINY:
-            return elementwise_dot(a, b)
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+        return (elementwise_dot if 0 < a.shape[-1] <= TINY else dot)(a, b)
 
     return reduce(times, matrices)
 

@@ -5,17 +5,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import TINY, diagonal_of, dot, epsilon, nan_unless, rarely, sym
+from .arrays import TINY, diagonal_of, dot, elementwise_dot, epsilon, nan_unless, rarely, sym
 from .cholesky import cholesky_factor
 from .derivatives import frozen
-from .loops import elementwise_dot
 
 
 def gram(root: Float[Array, "... n k"]) -> Float[Array, "... n n"]:
     """root rootᵀ, exactly symmetric."""
-    if 0 < max(root.shape[-2:]) <= TINY:
-        return sym(elementwise_dot(root, root.mT))
-    return sym(jnp.matmul(root, root.mT, precision=lax.Precision.HIGHEST))
+    return sym(dot(root, root.mT))
 
 
 @jax.jit

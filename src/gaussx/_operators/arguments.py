@@ -72,6 +72,11 @@ def numeric(x: Any, name: str) -> Array | np.ndarray:
             x = x.astype(float) if x.dtype == object else x  # As pandas' nullable types give.
         except (TypeError, ValueError) as error:
             raise TypeError(f"`{name}` must be an array of numbers, got {given}: {error}") from None
+    if x.dtype.kind in "mM":
+        raise TypeError(
+            f"`{name}` holds dates or durations, which have no unit as numbers. For days, pass "
+            f"`({name} - {name}.min()) / np.timedelta64(1, 'D')`."
+        )
     if x.dtype.kind not in "iub" and not _is_float(x):
         raise TypeError(f"`{name}` must hold real numbers, got dtype {x.dtype}.")
     return x

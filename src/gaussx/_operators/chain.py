@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import batched_dot, diagonal_of, sym
+from .._kernels.arrays import diagonal_of, dot, sym
 from .alias import Alias
 from .arguments import ArrayLike, shaped, unbatched
 from .base import SYMMETRIC, Operator, Tags
@@ -41,9 +41,9 @@ class Chain(Operator):
 
     def matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         blocks = self.split(x)
-        below = jnp.pad(batched_dot(self.lower, blocks[:-1]), ((1, 0), (0, 0), (0, 0)))
-        above = jnp.pad(batched_dot(self.upper, blocks[1:]), ((0, 1), (0, 0), (0, 0)))
-        return (batched_dot(self.diagonal, blocks) + below + above).reshape(x.shape)
+        below = jnp.pad(dot(self.lower, blocks[:-1]), ((1, 0), (0, 0), (0, 0)))
+        above = jnp.pad(dot(self.upper, blocks[1:]), ((0, 1), (0, 0), (0, 0)))
+        return (dot(self.diagonal, blocks) + below + above).reshape(x.shape)
 
     def transpose(self) -> Operator:
         return Chain(self.diagonal.mT, self.upper.mT, self.lower.mT, lx.transpose_tags(self.known))

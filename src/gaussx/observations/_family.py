@@ -49,6 +49,12 @@ class Family(eqx.Module):
     means: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     """The open interval of valid means."""
 
+    def __init__(self, link: Any = None, values: Any = None):
+        if values is None:
+            name = type(self).__name__
+            raise TypeError(f"A family is not called. Pass its class: ExponentialFamily({name}).")
+        self.link, self.values = link, values
+
     @abc.abstractmethod
     def kernel(self, y: Array, eta: Array) -> Array:
         """The terms of the log-density that involve η, in the form that differentiates best."""

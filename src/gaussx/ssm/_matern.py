@@ -31,6 +31,14 @@ class Markov(Sequential):
     noisy: bool = eqx.field(static=True)
     """False if no diagonal was added, so that `noise` is zero."""
 
+    @property
+    def template(self) -> str:
+        return " + " if len(self.printed()) > 1 else "{}"
+
+    def printed(self) -> list[Any]:
+        noise = [Diagonal(self.noise, self.processes[0].t.shape[-1])] if self.noisy else []
+        return [*self.processes, *noise]
+
     def _with(self, **changes: Any) -> "Markov":
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Markov)}
         return Markov(**fields | changes)

@@ -115,7 +115,13 @@ def _forms(model: StateSpaceModel) -> dict[str, tuple[bool, tuple[int, ...]]]:
     }
     forms = {}
     for name, shapes in allowed.items():
-        shape = shaped(getattr(model, name), name, *shapes).shape
+        try:
+            shape = shaped(getattr(model, name), name, *shapes).shape
+        except ValueError as error:
+            raise ValueError(
+                f"{error} The sizes come from `transition` {model.transition.shape} and "
+                f"`obs_model` {model.obs_model.shape}: {d} state(s) and {m} output(s)."
+            ) from None
         varies = shape not in shapes
         forms[name] = varies, shapes[("T", *shape[1:]) if varies else shape]
     return forms

@@ -80,6 +80,11 @@ class Process(eqx.Module):
     scales: Float[Array, " n"] | None
     states: int = eqx.field(static=True)
 
+    @property
+    def template(self) -> str:
+        text = f"Matern({{0}}, {{1}}, {{2}}, nu={self.states - 0.5})"
+        return text if self.scales is None else f"diag({{3}}) @ {text} @ diag({{3}})"
+
     def take(self, idx: Int[Array, " r"]) -> "Process":
         """The process at those of its times."""
         scales = None if self.scales is None else self.scales[idx]

@@ -41,7 +41,7 @@ def as_data(model: StateSpaceModel, y: Any, mask: Any) -> tuple[Any, Any]:
         if bad.any():
             raise ValueError(
                 f"`y` is not finite at step {np.argwhere(bad)[0, 0]}. For missing values, pass "
-                "`mask=np.isfinite(y)`."
+                "`mask=np.isfinite(y)`, which is True where `y` was observed."
             )
     return y, mask
 
