@@ -12,6 +12,7 @@ from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 from scipy import sparse, special, stats
 
+from gaussx import BlockTriDiag
 from gaussx import observations as obs
 from gaussx._operators.dense import Dense
 from gaussx._operators.diagonal import Diagonal
@@ -311,6 +312,7 @@ PROGRAMS = {  # A function of x, and the number of entries in its Jacobian's pat
     "cumsum": (lambda x: jnp.cumsum(x.reshape(4, 3), 1).ravel(), 36),
     "custom rule": (straight_through, 12),
     "bcoo": (lambda x: STORED @ x, 22),
+    "operator": (lambda x: BlockTriDiag(np.ones((6, 2, 2)), np.ones((5, 2, 2))) @ x**2, 64),
     "unknown": (lambda x: jnp.r_[jnp.fft.fft(x[:3]).real, x[3:]], 18),
     "moving index": (lambda x: jnp.r_[jnp.sort(x[:4]), x[4:]], 24),
 }

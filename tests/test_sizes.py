@@ -1,5 +1,7 @@
 """Each routine that depends on size, on both sides of its thresholds, against SciPy."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -10,6 +12,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import gaussx as gx
+from gaussx._kernels.products import product
 
 
 def normal(*shape):
@@ -44,6 +47,19 @@ def test_dense(n):
 def test_tiny_float32_log_determinant_does_not_overflow(scale):
     value = gx.logdet(gx.psd((scale * spd(8)).astype("float32")))
     assert_allclose(value, np.linalg.slogdet(scale * spd(8))[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("shapes", [[(5, 3, 2), (1, 2, 4)], [(11, 2), (3, 2, 9)], [(1, 1), (1, 1)]])
+def test_a_written_out_product_has_the_derivatives_of_matmul(shapes):
+    def results(times):
+        def loss(a, b):
+            return jnp.sin(times(a, b)).sum()
+
+        a, b = (jnp.asarray(normal(*shape)) for shape in shapes)
+        batched = jax.vmap(jax.value_and_grad(loss, (0, 1)), (None, -1))
+        return jax.jit(jax.hessian(loss, (0, 1)))(a, b), batched(a, jnp.stack([b, -2 * b], -1))
+
+    jax.tree.map(partial(assert_allclose, atol=1e-12), results(product), results(jnp.matmul))
 
 
 def test_low_rank_in_several_row_blocks():

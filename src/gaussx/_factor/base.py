@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import dot, epsilon, probe, sym
+from .._kernels.arrays import epsilon, probe, sym
 from .._kernels.derivatives import frozen, implicit
+from .._kernels.products import dot
 from .._operators.alias import Alias
 from .._operators.arguments import check_dense
 from .._operators.base import PSD, Operator, Scaled, Tags, add_all

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import diagonal_of, dot
+from .._kernels.arrays import diagonal_of
 from .._kernels.chain import ChainCholesky, ChainLU, chain_cholesky, chain_lu
 from .._kernels.derivatives import frozen, implicit
+from .._kernels.products import dot
 from .._operators.base import LOWER, Operator
 from .._operators.chain import Chain
 from .base import Factorization, Frozen, Root

@@ -9,17 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.arrays import (
-    dot,
-    epsilon,
-    nan_unless,
-    nonnegative,
-    plus_diagonal,
-    probe,
-    tdot,
-    unit_columns,
-)
+from .._kernels.arrays import epsilon, nan_unless, nonnegative, plus_diagonal, probe, unit_columns
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot, tdot
 from .._operators.alias import Alias
 from .._operators.arguments import find_part
 from .._operators.base import PSD, Operator, Scaled, Sum, Tags

@@ -8,9 +8,10 @@ from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import diagonal_of, dot, epsilon, sym
+from .._kernels.arrays import diagonal_of, epsilon, sym
 from .._kernels.cholesky import CholeskyFactor, cholesky_factor
 from .._kernels.derivatives import frozen, implicit
+from .._kernels.products import dot
 from .._kernels.roots import symmetric_root
 from .._operators.arguments import check_dense
 from .._operators.base import LOWER, UPPER, Operator, add_all

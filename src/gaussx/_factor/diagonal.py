@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import safe_sqrt, sym, weighted_gram
+from .._kernels.arrays import safe_sqrt, sym
+from .._kernels.products import weighted_gram
 from .._operators.base import Operator
 from .._operators.diagonal import Diagonal
 from .base import Factorization, Root

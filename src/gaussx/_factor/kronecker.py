@@ -5,7 +5,8 @@ from functools import reduce
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import kron_apply, total
+from .._kernels.arrays import total
+from .._kernels.products import kron_apply
 from .._operators.base import Operator, Product, Scaled
 from .._operators.diagonal import Diagonal
 from .._operators.kronecker import Kronecker

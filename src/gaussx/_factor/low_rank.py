@@ -6,7 +6,6 @@ from jaxtyping import Array, Bool, Float
 
 from .._kernels.arrays import (
     diagonal_of,
-    dot,
     epsilon,
     mend_cancellation,
     plus_diagonal,
@@ -14,11 +13,11 @@ from .._kernels.arrays import (
     safe_sqrt,
     smallest,
     sym,
-    tdot,
     unit_columns,
 )
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen, implicit
+from .._kernels.products import dot, tdot
 from .._kernels.roots import update_root
 from .._operators.base import Operator, Sum, add_all
 from .._operators.diagonal import Diagonal

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import dot, epsilon, nan_unless, plus_diagonal, rarely, safe_sqrt, sym, tdot
+from .._kernels.arrays import epsilon, nan_unless, plus_diagonal, rarely, safe_sqrt, sym
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot, tdot
 from .._operators.arguments import DENSE_LIMIT, check_dense
 from .._operators.base import PSD, Operator, Scaled, Sum, add_all
 from .._operators.congruence import rescale

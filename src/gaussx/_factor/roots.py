@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import dot, kron_apply, nan_unless, rarely, safe_sqrt, tdot, total
+from .._kernels.arrays import nan_unless, rarely, safe_sqrt, total
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot, kron_apply, tdot
 from .._kernels.roots import symmetric_root, update_root
 from .._operators.arguments import DENSE_LIMIT
 from .._operators.base import PSD, Operator, Scaled, Sum, add_all

@@ -7,7 +7,8 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import diagonal_of, dot, plus_diagonal
+from .._kernels.arrays import diagonal_of, plus_diagonal
+from .._kernels.products import dot
 from .._operators.base import LOWER, UPPER, Operator, Tags
 from .._operators.low_rank import Outer
 from .base import Factorization

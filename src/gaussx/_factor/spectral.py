@@ -17,8 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import dot, kron_apply, total
+from .._kernels.arrays import total
 from .._kernels.derivatives import frozen, implicit, limit_order
+from .._kernels.products import dot, kron_apply
 from .._operators.arguments import DENSE_LIMIT
 from .._operators.base import SYMMETRIC, Operator, Sum
 from .._operators.declared import Declared

@@ -12,8 +12,9 @@ from .._factor.inverse import inverse_of
 from .._factor.iterative.updated import iterative_update
 from .._factor.roots import whiten
 from .._factor.table import factor
-from .._kernels.arrays import dot, epsilon, nan_unless, probe, tdot
+from .._kernels.arrays import epsilon, nan_unless, probe
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot, tdot
 from .._operators.arguments import ArrayLike, as_indices, check_dense, promote, split_indices
 from .._operators.base import Operator, OperatorLike, as_operator, as_square
 from .._operators.compiled import compiled

@@ -13,8 +13,9 @@ from .._factor.iterative.rule import trace_gap
 from .._factor.kronecker import Factorwise
 from .._factor.precision import Inverted
 from .._factor.traces import trace_of_product
-from .._kernels.arrays import dot, nan_unless, nonnegative, probe, total
+from .._kernels.arrays import nan_unless, nonnegative, probe, total
 from .._kernels.derivatives import implicit
+from .._kernels.products import dot
 from .._operators.arguments import ArrayLike, promote
 from .._operators.base import OperatorLike, as_square
 from .._operators.compiled import compiled

@@ -14,16 +14,15 @@ from .._factor.roots import root, side_by_side, whiten
 from .._factor.table import factor
 from .._kernels.arrays import (
     diagonal_of,
-    dot,
     epsilon,
     mend_cancellation,
     nan_unless,
     nonnegative,
     rarely,
     sym,
-    tdot,
 )
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot, tdot
 from .._operators.alias import Alias
 from .._operators.arguments import check_dense
 from .._operators.base import DIAGONAL, PSD, Operator, Sum, Tags

@@ -1,8 +1,8 @@
-"""Products, failure flags and other small array helpers."""
+"""Failure flags, guards against round-off, and other small array helpers."""
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import TypeVar
 
@@ -14,64 +14,11 @@ from jaxtyping import Array, Bool, Float, Int
 from .derivatives import frozen, implicit
 
 T = TypeVar("T")
-Matmul = Callable[[Array], Array]
-
-TINY = 8
-"""Up to this size, matrix routines are written as elementwise operations. XLA fuses those
-across a `vmap` batch, where a library call would cost more than its arithmetic."""
 
 
 def total(parts: Iterable[Array]) -> Array:
     """The sum of one or more arrays, with no addition of zero."""
     return reduce(operator.add, parts)
-
-
-def dot(a: Float[Array, "*N n m"], b: Float[Array, "*N m k"]) -> Float[Array, "*N n k"]:
-    """A matrix product at full precision, which GPUs and TPUs do not give by default."""
-    if a.size and b.size and max(*a.shape[-2:], b.shape[-1]) <= TINY:
-        return elementwise_dot(a, b)
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-@jax.jit
-def elementwise_dot(a: Float[Array, "*N n m"], b: Float[Array, "*N m k"]) -> Array:
-    """A matrix product with no reduction in it, which XLA can fuse with its neighbours."""
-    columns, rows = jnp.split(a, a.shape[-1], axis=-1), jnp.split(b, b.shape[-2], axis=-2)
-    return total(column * row for column, row in zip(columns, rows, strict=True))
-
-
-def tdot(a: Float[Array, "n m"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    """aᵀb. XLA copies the operand that it transposes, so that should be the narrower one."""
-    return dot(a.T, b) if a.shape[1] <= b.shape[1] else dot(b.T, a).T
-
-
-def weighted_gram(U: Float[Array, "n k"], weights: Float[Array, " n"]) -> Float[Array, "k k"]:
-    """Uᵀ diag(weights) U."""
-    # Slicing the rows would gather a sharded array, so each device's share is sliced by itself.
-    shares = math.gcd(len(U), jax.typeof(U).sharding.mesh.size or jax.device_count())
-    rows = max(2**18 // max(U.shape[1] * shares, 1), 4 * U.shape[1])
-
-    def whole(U: Array, weights: Array) -> Array:
-        return dot((weights[:, None] * U).T, U)
-
-    def in_cache(U: Array, weights: Array) -> Array:
-        def add(i: Array, gram: Array) -> Array:
-            return gram + whole(
-                *(lax.dynamic_slice_in_dim(x, i * rows, rows) for x in (U, weights))
-            )
-
-        count = len(U) // rows
-        return lax.fori_loop(0, count, add, whole(U[count * rows :], weights[count * rows :]))
-
-    def by_shares(U: Array, weights: Array) -> Array:
-        parts = U.reshape(shares, len(U) // shares, U.shape[1]), weights.reshape(shares, -1)
-        return jax.vmap(in_cache)(*parts).sum(0)
-
-    if len(U) < 2 * rows * shares:
-        return whole(U, weights)
-    # A CPU spends longer on an n×k temporary than on the product.
-    cpu = in_cache if shares == 1 else by_shares
-    return lax.platform_dependent(U, weights, cpu=cpu, default=whole)
 
 
 def sym(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
@@ -93,15 +40,6 @@ def diagonal_of(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
 def unit_columns(size: int, indices: Int[Array, " k"], dtype: jnp.dtype) -> Float[Array, "n k"]:
     """Those columns of the identity."""
     return (jnp.arange(size, dtype=indices.dtype)[:, None] == indices[None]).astype(dtype)
-
-
-def kron_apply(maps: Sequence[Matmul], sizes: Sequence[int], x: Float[Array, "n k"]) -> Array:
-    """(M₁ ⊗ M₂ ⊗ …) x, where `maps[i]` multiplies by Mᵢ, which has `sizes[i]` columns."""
-    shape = [*sizes, x.shape[1]]
-    for apply in maps:
-        x = apply(x.reshape(shape[0], math.prod(shape[1:]))).T
-        shape = [*shape[1:], x.shape[1]]
-    return x.reshape(shape[0], math.prod(shape[1:])).T
 
 
 def epsilon(array: Array) -> float:

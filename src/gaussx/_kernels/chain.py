@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import TINY, dot, sym
+from .arrays import sym
 from .cholesky import CholeskyFactor, cholesky_factor
 from .derivatives import frozen
 from .devices import alike
-from .loops import by_platform, in_lanes, plain_scan, product, rejoin
+from .loops import by_platform, in_lanes, plain_scan, rejoin
+from .products import TINY, dot, product
 
 
 def _append_zero(blocks: Array) -> Array:

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .arrays import TINY, diagonal_of, dot, sym, total
+from .arrays import diagonal_of, sym, total
+from .products import TINY, dot
 
 
 class CholeskyFactor(eqx.Module):

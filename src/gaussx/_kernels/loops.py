@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
-from .arrays import TINY, dot, elementwise_dot, total
+from .arrays import total
 from .devices import alike
 
 T = TypeVar("T")
@@ -22,18 +22,6 @@ Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 _WINDOW_BYTES = 2**16
 _FEW = 16
 """A loop of fewer steps gains nothing from a kernel, nor one of a few times that from lanes."""
-
-
-def product(*matrices: Float[Array, "... n m"]) -> Array:
-    """The product of matrices, or of stacks of them. A stack of one is broadcast.
-
-    If the inner sizes are tiny it holds no reduction, so it may be part of a `kernel_scan`.
-    """
-
-    def times(a: Array, b: Array) -> Array:
-        return (elementwise_dot if 0 < a.shape[-1] <= TINY else dot)(a, b)
-
-    return reduce(times, matrices)
 
 
 def _one_kernel(fn: Callable[..., T], *args: Any) -> T:

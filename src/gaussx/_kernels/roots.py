@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import dot, epsilon, nan_unless, plus_diagonal, sym
+from .arrays import epsilon, nan_unless, plus_diagonal, sym
 from .derivatives import frozen, implicit
+from .products import dot
 
 Eigen = tuple[Float[Array, " n"], Float[Array, "n n"]]
 

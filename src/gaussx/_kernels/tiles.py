@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import dot
+from .products import dot
 
 Tile = Callable[[Array, Array], Array]
 """The entries between two sets of points."""

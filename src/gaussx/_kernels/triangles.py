@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .arrays import TINY, diagonal_of, dot, elementwise_dot, epsilon, nan_unless, rarely, sym
+from .arrays import diagonal_of, epsilon, nan_unless, rarely, sym
 from .cholesky import cholesky_factor
 from .derivatives import frozen
+from .products import TINY, dot, elementwise_dot
 
 
 def gram(root: Float[Array, "... n k"]) -> Float[Array, "... n n"]:

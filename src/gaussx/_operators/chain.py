@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import diagonal_of, dot, sym
+from .._kernels.arrays import diagonal_of, sym
+from .._kernels.products import dot
 from .alias import Alias
 from .arguments import ArrayLike, shaped, unbatched
 from .base import SYMMETRIC, Operator, Tags

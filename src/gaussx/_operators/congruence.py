@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import TINY, nonnegative
+from .._kernels.arrays import nonnegative
 from .._kernels.indexing import take
+from .._kernels.products import TINY
 from .alias import Alias
 from .arguments import check_dense
 from .base import PSD, SYMMETRIC, Operator, Product, Scaled, Sum, Symmetrised, Tags, add_all

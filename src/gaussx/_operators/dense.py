@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import diagonal_of, dot, sym, tdot
+from .._kernels.arrays import diagonal_of, sym
+from .._kernels.products import dot, tdot
 from .arguments import unbatched
 from .base import DIAGONAL, SYMMETRIC, Operator, Tags
 from .method import method_of

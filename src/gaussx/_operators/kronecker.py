@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import kron_apply, nan_unless, total
+from .._kernels.arrays import nan_unless, total
+from .._kernels.products import kron_apply
 from .alias import Alias
 from .base import (
     DIAGONAL,

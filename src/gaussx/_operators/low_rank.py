@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import dot, tdot
+from .._kernels.products import dot, tdot
 from .alias import Alias
 from .arguments import ArrayLike, shaped, unbatched
 from .base import PSD, SYMMETRIC, Operator, OperatorLike, Sum, Tags, as_operator

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._factor.traces import trace_of_product
-from .._kernels.arrays import dot, sym
+from .._kernels.arrays import sym
+from .._kernels.products import dot
 from .._operators.arguments import ArrayLike, as_float, promote, shaped
 from .._operators.base import SYMMETRIC, Operator, OperatorLike, Product, as_operator
 from .._operators.compiled import compiled

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 from .._factor.inverse import Inverse
 from .._factor.precision import Harmonic
 from .._factor.table import factor
-from .._kernels.arrays import diagonal_of, dot, nan_unless, sym
+from .._kernels.arrays import diagonal_of, nan_unless, sym
+from .._kernels.products import dot
 from .._operators.base import SYMMETRIC, Operator, OperatorLike, as_operator
 from .._operators.block import Block
 from .._operators.block_diag import BlockDiag

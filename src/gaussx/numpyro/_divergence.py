@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 
 from .._factor.dense import Cholesky
 from .._gaussian.divergence import dist_kl_divergence
-from .._kernels.arrays import dot
 from .._kernels.cholesky import Blocked
 from .._kernels.derivatives import frozen
+from .._kernels.products import dot
 from .._operators.arguments import as_float
 from .._operators.base import Operator
 from .._operators.diagonal import Diagonal

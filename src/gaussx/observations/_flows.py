@@ -54,8 +54,10 @@ def flows(eqn: Any, moving: list[bool], known: list[Callable[[], Any] | None]) -
     if name == "cumsum":
         axis = params["axis"]
         return [[(0, [_reduced(out, [axis]), _spread((*out[:axis], 1, *out[axis + 1 :]), out)])]]
-    if name == "dot_general":
-        return [[(k, _contracted(k, shapes[k], out, params["dimension_numbers"])) for k in active]]
+    if name in ("dot_general", "gaussx_dot"):
+        stack = range(len(out) - 2)
+        dims = params.get("dimension_numbers", (([len(out) - 1], [len(out) - 2]), (stack, stack)))
+        return [[(k, _contracted(k, shapes[k], out, dims)) for k in active]]
     if name in ("scatter", "scatter-add", "scatter-sub"):
         return [[(k, [_scattered(params, shapes, value(1))] if k else []) for k in active]]
     if name == "conv_general_dilated" and active == [0] and math.prod(shapes[1]) <= 1024:
@@ -112,7 +114,9 @@ def _contracted(side: int, shape: tuple[int, ...], out: tuple[int, ...], dims: A
     numbers = _numbered(tuple(1 if axis in summed else size for axis, size in enumerate(shape)))
     numbers = numbers.transpose([*batch, *free, *summed])
     own, others = [shape[axis] for axis in free], [1] * (len(out) - len(batch) - len(free))
-    numbers = numbers.reshape([*out[: len(batch)], *(others + own if side else own + others)])
+    numbers = numbers.reshape(
+        [*numbers.shape[: len(batch)], *(others + own if side else own + others)]
+    )
     return [_reduced(shape, summed), _landed(np.broadcast_to(numbers, out), 0, numbers.size)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import weighted_gram
+from .._kernels.products import weighted_gram
 from .._operators.arguments import ArrayLike, promote, shaped
 from .._operators.base import Operator, OperatorLike, as_operator
 from .._operators.congruence import Congruence

@@ -14,7 +14,8 @@ from .._gaussian.density import LOG_2PI
 from .._kernels.arrays import diagonal_of, epsilon, nan_unless, rarely, sym, total
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
-from .._kernels.loops import plain_scan, product
+from .._kernels.loops import plain_scan
+from .._kernels.products import product
 from ._step import Sweep
 from ._sweep import System, sweep
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._kernels.arrays import nan_unless, sym
 from .._kernels.devices import on_any_mesh
-from .._kernels.loops import product
+from .._kernels.products import product
 from .._operators.arguments import ArrayLike
 from ._filter import log_evidence
 from ._model import StateSpaceModel, parts

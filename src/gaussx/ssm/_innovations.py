@@ -14,7 +14,7 @@ from .._factor.table import SMALL, factor, register_rule
 from .._kernels.arrays import nan_unless
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
-from .._kernels.loops import product
+from .._kernels.products import product
 from .._operators.arguments import DENSE_LIMIT, promote
 from .._operators.base import Operator, Sum
 from .._operators.diagonal import Diagonal

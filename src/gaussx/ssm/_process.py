@@ -17,7 +17,7 @@ from .._kernels.chain import recur
 from .._kernels.cholesky import cholesky_factor
 from .._kernels.derivatives import frozen, implicit
 from .._kernels.devices import on_any_mesh
-from .._kernels.loops import product
+from .._kernels.products import product
 
 _FAR = 800.0
 """Beyond this x, the correlation is zero in any float type."""

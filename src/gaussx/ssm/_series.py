@@ -8,8 +8,9 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import TINY, safe_sqrt, sym
+from .._kernels.arrays import safe_sqrt, sym
 from .._kernels.derivatives import frozen
+from .._kernels.products import TINY
 from .._kernels.triangles import semidefinite_roots
 from .._operators.arguments import as_float, numeric, promote
 from ._filter import Series

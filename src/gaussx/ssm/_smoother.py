@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.arrays import TINY, sym
+from .._kernels.arrays import sym
 from .._kernels.chain import recur
 from .._kernels.derivatives import frozen, implicit
-from .._kernels.loops import by_platform, product
+from .._kernels.loops import by_platform
+from .._kernels.products import TINY, product
 from .._kernels.triangles import gram
 from ._filter import Series, Steps, curvatures, differentiable, hindsight, links, scores
 from ._step import Backward, Sweep

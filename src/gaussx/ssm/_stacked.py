@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._factor.dense import Cholesky
-from .._kernels.arrays import diagonal_of, dot, epsilon, nan_unless, rarely, safe_sqrt
+from .._kernels.arrays import diagonal_of, epsilon, nan_unless, rarely, safe_sqrt
 from .._kernels.derivatives import frozen
-from .._kernels.loops import product
+from .._kernels.products import dot, product
 from .._operators.arguments import DENSE_LIMIT, promote
 from ._filter import Series
 from ._process import Process, ascend, unsort

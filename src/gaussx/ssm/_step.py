@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._kernels.arrays import TINY, diagonal_of, elementwise_dot, epsilon
-from .._kernels.loops import product
+from .._kernels.arrays import diagonal_of, epsilon
+from .._kernels.products import TINY, elementwise_dot, product
 from .._kernels.triangles import gram, substitute, triangularise
 
 _CALM = 32

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.arrays import TINY, epsilon, rarely
-from .._kernels.loops import by_platform, in_lanes, plain_scan, product, rejoin
+from .._kernels.arrays import epsilon, rarely
+from .._kernels.loops import by_platform, in_lanes, plain_scan, rejoin
+from .._kernels.products import TINY, product
 from .._kernels.triangles import triangularise
 from ._step import Item, Memory, State, Sweep, gains_of, is_tiny, step, widened
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._kernels.arrays import Matmul
+from ..._kernels.products import Matmul
 from .method import Iterative
 
 Precondition = Callable[[Float[Array, "n k"]], tuple[Float[Array, "n k"], Float[Array, " k"]]]

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ..._kernels.arrays import diagonal_of, dot, epsilon, plus_diagonal, tdot, total, unit_columns
+from ..._kernels.arrays import diagonal_of, epsilon, plus_diagonal, total, unit_columns
 from ..._kernels.cholesky import CholeskyFactor, cholesky_factor
+from ..._kernels.products import dot, tdot
 from ..._operators.base import Operator, Product, add_all
 from ..._operators.congruence import Congruence
 from ..._operators.diagonal import Diagonal

@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 
 from ..._operators.pattern import Indices, Pattern, ranges
 
-Csr = Coo = Any
+Csr = Any
+Coo = Any
 """SciPy's sparse arrays. It and METIS load on first use, which keeps `import gaussx` quick."""
 Sizes = Int[np.ndarray, "..."] | int
 
