@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import lineax as lx
 import numpy as np
 from numpy.random import Generator
 
@@ -78,7 +77,7 @@ STRUCTURES = {
     ),
     "low_rank": Structure(
         _low_rank,
-        lambda d, U: gaussx.LowRankUpdate(lx.DiagonalLinearOperator(d), U),
+        lambda d, U: gaussx.LowRankUpdate(gaussx.Diagonal(d), U),
         by_hand.LowRank,
         ((5, 2), (10_007, 13), (1_000_000, 16)),
         order=lambda shape: shape[0],
@@ -116,7 +115,7 @@ STRUCTURES = {
     ),
     "block": Structure(
         _bordered,
-        lambda a, B, D: gaussx.Block([[lx.DiagonalLinearOperator(a), B], [B.T, D]]),
+        lambda a, B, D: gaussx.Block([[gaussx.Diagonal(a), B], [B.T, D]]),
         by_hand.Bordered,
         ((5, 2), (10_007, 7), (1_000_000, 8)),
         symmetric=("D",),

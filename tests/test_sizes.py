@@ -62,6 +62,21 @@ def test_a_written_out_product_has_the_derivatives_of_matmul(shapes):
     jax.tree.map(partial(assert_allclose, atol=1e-12), results(product), results(jnp.matmul))
 
 
+def test_a_tiny_matrix_with_many_right_sides():
+    K, B = spd(5), normal(5, 600)
+    X, pull_back = jax.vjp(lambda B: gx.solve(gx.psd(K), B), B)
+    assert_allclose([X, *pull_back(B)], [np.linalg.solve(K, B)] * 2, atol=1e-12)
+
+
+@pytest.mark.parametrize("noise", [1.0, 1e-6])
+def test_few_observations_of_a_dense_prior_keep_their_digits_in_float32(noise):
+    K, H = spd(70), np.eye(2, 70)
+    prior = gx.MultivariateNormal(0, K.astype("float32"))
+    variance = prior.update(H.astype("float32"), [1, 2], noise).variance
+    assert variance.dtype == "float32"
+    assert_allclose(variance, np.diag(np.linalg.inv(np.linalg.inv(K) + H.T @ H / noise)), 1e-5)
+
+
 def test_low_rank_in_several_row_blocks():
     n, k = 2 * 4096 + 13, 64
     U, d = normal(n, k), np.linspace(0.5, 2, n)

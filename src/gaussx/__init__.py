@@ -17,7 +17,7 @@ from ._operators.block import Block
 from ._operators.block_diag import BlockDiag
 from ._operators.chain import BlockTriDiag
 from ._operators.declared import psd
-from ._operators.diagonal import add_diagonal
+from ._operators.diagonal import Diagonal, add_diagonal
 from ._operators.kernel import KernelOperator
 from ._operators.kronecker import Kronecker, KroneckerSum
 from ._operators.low_rank import LowRankUpdate
@@ -33,6 +33,7 @@ __all__ = [
     "Block",
     "BlockDiag",
     "BlockTriDiag",
+    "Diagonal",
     "Factorization",
     "GaussianExpFam",
     "Iterative",

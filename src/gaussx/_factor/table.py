@@ -52,7 +52,7 @@ def register_rule(cls: type) -> Callable[[UserRule], UserRule]:
         >>> @gaussx.register_rule(Exchangeable)
         ... def _(op, definite):
         ...     ones = jnp.ones(op.shape[0], op.dtype)
-        ...     return gaussx.LowRankUpdate(lx.DiagonalLinearOperator(ones), ones, op.rho)
+        ...     return gaussx.LowRankUpdate(gaussx.Diagonal(ones), ones, op.rho)
         >>> print(f"{gaussx.logdet(Exchangeable(jnp.array(0.5))):.3f}")
         10.820
     """

@@ -142,8 +142,10 @@ def _dense_update(
     mean = nan_unless(ok, mean + tdot(weights, residual)[:, 0])
     if not (thin and R.tags >= DIAGONAL):
         return mean, joseph()
-    # No variance falls by more than this factor, so it bounds what the plain difference loses.
-    shrinkage = (F.main_diagonal() / R.main_diagonal()).sum()
+    # No variance falls by more than the largest eigenvalue of R⁻¹(HKHᵀ + R). Gershgorin's bound
+    # on that therefore bounds what the plain difference loses.
+    weight = R.main_diagonal()[:, None] ** -0.5
+    shrinkage = (weight * dot(abs(F.as_matrix()), weight)).max(initial=1)
     return mean, rarely(~(shrinkage < epsilon(mean) ** -0.25), jax.checkpoint(joseph), difference)
 
 

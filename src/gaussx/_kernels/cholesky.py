@@ -129,7 +129,7 @@ def _traced_once(method: Method) -> Method:
 Entries = dict[tuple[int, int], Array]
 _FUSED = 4
 _WIDE = 512
-"""From this many columns, a library call beats a fusion that redoes its inputs for every row."""
+"""From this many columns, each solved row is stored. XLA would redo it for every later row."""
 
 
 def _triangle(n: int) -> list[tuple[int, int]]:
@@ -202,20 +202,17 @@ class _Unrolled(CholeskyFactor):
         n, L = self._unpack()
         return 1 / _assemble([L[i, i] for i in range(n)])
 
-    def _substitute(self, rows: Sequence[Array], transpose: bool) -> list[Array]:
+    def _substitute(self, rows: list[Array], transpose: bool, store: bool = False) -> list[Array]:
         n, L = self._unpack()
         x: dict[int, Array] = {}
         for i in reversed(range(n)) if transpose else range(n):
             x[i] = _less(rows[i], [(L[max(i, k), min(i, k)], x[k]) for k in x]) * L[i, i]
+            x[i] = lax.optimization_barrier(x[i]) if store else x[i]
         return [x[i] for i in range(n)]
 
     def _apply(self, b: Float[Array, "n k"], *transposes: bool) -> Float[Array, "n k"]:
-        if b.shape[1] >= _WIDE:
-            solve = partial(lax.linalg.triangular_solve, self.lower(), lower=True)
-            return reduce(
-                lambda x, transpose: solve(x, transpose_a=not transpose), transposes, b.T
-            ).T
-        return _assemble(reduce(self._substitute, transposes, _right_side(b))).reshape(b.shape)
+        substitute = partial(self._substitute, store=b.shape[1] >= _WIDE)
+        return _assemble(reduce(substitute, transposes, _right_side(b))).reshape(b.shape)
 
     @_traced_once
     def forward(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:

@@ -101,8 +101,7 @@ def _adapt(op: Any, name: str = "op") -> Operator:
             return _with_tags(as_operator(op.operator, name), op.tags.__contains__)
         case lx.DiagonalLinearOperator():
             is_vector = eqx.is_array(op.diagonal) and len(unbatched(op.diagonal, 1)) == 1
-            values = as_float(op.diagonal if is_vector else lx.diagonal(op), name)
-            return Diagonal(values, len(values))
+            return Diagonal(as_float(op.diagonal if is_vector else lx.diagonal(op), name))
         case lx.IdentityLinearOperator() if op.in_size() == op.out_size():
             one = jnp.ones((), jnp.result_type(*jax.tree.leaves(op.in_structure())))
             return Declared(Diagonal(as_float(one, name), op.in_size()), PSD)
@@ -133,7 +132,7 @@ def _adapt(op: Any, name: str = "op") -> Operator:
     if matrix.ndim != 2:
         hint = "For a batch, use jax.vmap; for blocks, BlockDiag.stacked."
         if matrix.ndim < 2:
-            hint = "For a diagonal, use lineax.DiagonalLinearOperator or gaussx.messages.diageye."
+            hint = "For a diagonal, use gaussx.Diagonal."
         raise ValueError(f"`{name}` must have shape (n, m), got {matrix.shape}. {hint}")
     return Dense(matrix)
 

@@ -89,7 +89,7 @@ class BlockDiag(Operator):
             if other.is_scalar:
                 return self, self.map_blocks(lambda block: Diagonal(other.values, block.shape[0]))
             pieces = self.split(other.values)
-            return self, self.map_blocks(lambda _, values: Diagonal(values, len(values)), pieces)
+            return self, self.map_blocks(lambda _, values: Diagonal(values), pieces)
         if not isinstance(other, BlockDiag):
             return None
         if (self.stack, self.shapes) == (other.stack, other.shapes):

@@ -146,7 +146,7 @@ def rescale(op: Operator, scales: Float[Array, " n"], densify: bool = False) -> 
         if isinstance(op, BlockDiag):
             result = op.map_blocks(block, pieces)
         else:
-            sides = [Diagonal(piece, len(piece)) for piece in pieces]
+            sides = [Diagonal(piece) for piece in pieces]
             result = op.map(
                 lambda i, j, b: block(b, pieces[i]) if i == j else sides[i] @ b @ sides[j]
             )

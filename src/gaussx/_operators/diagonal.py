@@ -1,5 +1,7 @@
 """Diagonal matrices and multiples of the identity."""
 
+import operator
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,10 +12,27 @@ from .base import DIAGONAL, Operator, OperatorLike, Sum, Tags, as_square
 
 
 class Diagonal(Operator):
-    """diag(values), or values · I for a scalar, which more structures can absorb."""
+    """diag(values), or values · I for a scalar, which more structures can absorb.
+
+    Args:
+        values: Shape (n,), or a scalar.
+        size: n. A scalar needs it.
+
+    Every operation costs O(n).
+
+    Example:
+        >>> print(gaussx.solve(gaussx.Diagonal([2, 4]), [1, 1]))
+        [0.5  0.25]
+    """
 
     values: Float[Array, " n"] | Float[Array, ""]
     size: int = eqx.field(static=True)
+
+    def __init__(self, values: ArrayLike, size: int | None = None):
+        self.values = shaped(values, "values", ("n" if size is None else size,), ())
+        if not self.values.ndim and (size is None or size < 0):
+            raise ValueError(f"`size` must be given for a scalar, and not negative; got {size}.")
+        self.size = len(self.values) if size is None else operator.index(size)
 
     @property
     def shape(self) -> tuple[int, int]:

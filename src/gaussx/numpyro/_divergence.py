@@ -44,7 +44,7 @@ def _converted(law: Any) -> MultivariateNormal:
         d, U = as_float(law.cov_diag, "cov_diag"), as_float(law.cov_factor, "cov_factor")
         batch = broadcast(cov_diag=d.shape[:-1], cov_factor=U.shape[:-2])
         parts = [stretched(d, batch, U.shape[-2]), jnp.broadcast_to(U, batch + U.shape[-2:])]
-        build = lambda d, U: LowRankUpdate(Diagonal(d, len(d)), U)  # noqa: E731
+        build = lambda d, U: LowRankUpdate(Diagonal(d), U)  # noqa: E731
     else:
         base = law.base_dist
         base = base.base_dist if isinstance(base, dist.ExpandedDistribution) else base
@@ -53,7 +53,7 @@ def _converted(law: Any) -> MultivariateNormal:
         scale = as_float(base.scale, "scale")
         batch = scale.shape[:-1]
         parts = [stretched(scale**2, batch, *law.event_shape)]
-        build = lambda d: Diagonal(d, len(d))  # noqa: E731
+        build = Diagonal
     result = mapped(lambda *x: MultivariateNormal(0, build(*x)), len(batch))(*parts)
     result._set(as_float(law.mean, "loc"), result._cov, batch)
     return result
