@@ -17,6 +17,12 @@ from .harness import PARITY, Row
 WORST = 10
 """How many of the cases that the sweep loses are listed, for each run."""
 
+HEADLINE = (
+    *("dense", "small4", "low_rank", "kronecker", "toeplitz", "grid", "grid_value"),
+    *("classifier", "kalman", "kalman_gradient", "matern", "matrix_free"),
+)
+"""The rows of `peers` that the README repeats."""
+
 Runs = dict[str, dict[str, Any]]
 
 
@@ -54,8 +60,9 @@ def _headline(runs: Runs) -> str:
     """One line for each workload: the time of gaussx, and its speed-up over the fastest peer."""
     names = {key: row.get("name", key) for rows in runs.values() for key, row in rows.items()}
     lines = (
-        [name, *(_headline_cell(rows.get(key)) for rows in runs.values())]
-        for key, name in names.items()
+        [names[key].partition(" (")[0], *(_headline_cell(rows.get(key)) for rows in runs.values())]
+        for key in HEADLINE
+        if key in names
     )
     return _table(["Workload", *runs], lines)
 
