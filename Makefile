@@ -28,7 +28,7 @@ SOURCES := $(shell find src -name '*.py')
 .NOTPARALLEL:
 
 test: $(VENV)/$(STAMPS)/test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 # Coalescing the streams leaves only the last state of each progress bar.
 notebooks: $(EXECUTED)

@@ -55,7 +55,7 @@ def arrow():
 OPERATORS = {
     "dense": lambda: spd(N),
     "tiny dense, float32": lambda: spd(3).astype(np.float32),
-    "diagonal": diagonal,
+    "diagonal": lambda: gx.Diagonal(np.linspace(1, 2, N)),
     "low rank": lambda: gx.LowRankUpdate(diagonal(), normal(N, 3)),
     "signed low rank": lambda: gx.LowRankUpdate(
         1.5 * lx.IdentityLinearOperator(jax.ShapeDtypeStruct((N,), float)),
@@ -75,7 +75,7 @@ OPERATORS = {
     ),
     "block tridiagonal": lambda: gx.psd(chain(18, 2)),
     "lineax tridiagonal": lambda: lx.TridiagonalLinearOperator(
-        jnp.linspace(3.0, 4.0, N), jnp.ones(N - 1), jnp.ones(N - 1)
+        jnp.linspace(3.0, 4.0, N), jnp.ones(N - 1), jnp.linspace(-1.0, 1.0, N - 1)
     ),
     "Schur blocks": arrow,
     "Toeplitz": lambda: gx.Toeplitz(0.6 ** np.arange(N)),
