@@ -327,3 +327,13 @@ def test_conditioning_on_half_of_a_large_field():
     mean = MVN.from_precision(0, P).condition(seen, y).mean
     expected = scipy.sparse.linalg.spsolve(P[~seen][:, ~seen], -P[~seen][:, seen] @ y)
     assert_allclose(mean, expected, atol=1e-12)
+
+
+def test_no_step_of_a_sweep_copies_the_factor():
+    line = sp.diags_array([-1.0, 2.05, -1.0], offsets=[-1, 0, 1], shape=(40, 40))
+    op = gx.psd(sp.kronsum(line, line))
+    F = jax.eval_shape(gx.factorize, op)
+    assert any(shape.width == 1 for shape in F.plan.shapes)
+    loops = jax.jit(gx.diag_inv).lower(op).compile().as_text().partition("\nENTRY ")[0]
+    assert f"f64[{F.plan.size}]" in loops
+    assert f"f64[{F.plan.size}]{{0}} copy(" not in loops

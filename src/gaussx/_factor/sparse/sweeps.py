@@ -118,6 +118,12 @@ def factorise(plan: Plan, values: Float[Array, " entries"]) -> Storage:
             X = lax.linalg.triangular_solve(C, right, left_side=True, lower=True).mT
         Y = -_einsum("bik,bjk->bij", X, X[:, k:])
         storage = step.write(storage, jnp.concatenate([X[:, :k], Y[:, :k]], 2))
+        if k == 1:
+            # XLA would fuse the first read into the update, and copy all of `storage` to keep it
+            # valid after the write. So the update comes from what was written.
+            X = step.read(storage).mT
+            X = X / X[:, :1]
+            Y = -_einsum("bik,bjk->bij", X, X[:, k:])
         j, i = step.pairs
         return add_at(storage, step.targets(), _each(Y.reshape(len(Y), -1), (k + j) * r + i))
 
