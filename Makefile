@@ -1,6 +1,6 @@
 # Each target installs what it needs into a virtual environment, the first time it runs.
 #
-#   make test        run the tests
+#   make test        run the tests; SLOW=1 adds the conformance suite on every structure
 #   make notebooks   run the notebooks and render them into build/notebooks/
 #   make docs        build the site, with the notebooks, into build/site/
 #   make lint        check style, types and import layers
@@ -16,6 +16,7 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 JAX_VERSION ?=
 ARGS ?=
+SLOW ?=
 
 BIN := $(VENV)/bin
 # One stamp for each installed extra, in a folder named after the pin.
@@ -28,7 +29,7 @@ SOURCES := $(shell find src -name '*.py')
 .NOTPARALLEL:
 
 test: $(VENV)/$(STAMPS)/test
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto $(if $(SLOW),,-m "not slow") $(ARGS)
 
 # Coalescing the streams leaves only the last state of each progress bar.
 notebooks: $(EXECUTED)

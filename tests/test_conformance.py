@@ -106,6 +106,7 @@ OPERATORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_conformance(name, monkeypatch):
     monkeypatch.setattr("gaussx._factor.sparse.factor.DENSE_UP_TO", 0)

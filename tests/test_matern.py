@@ -36,6 +36,7 @@ def series(seed):
     return rng.uniform(0, 9, N).round(1), rng.normal(size=N), rng.uniform(0.05, 0.3, N)
 
 
+@pytest.mark.slow
 def test_conformance():
     check_operator(gx.add_diagonal(Matern([0.3, 2.0, 1.1, 2.9], 0.9, 1.3, 0.5), 0.2))
 
