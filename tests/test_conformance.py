@@ -75,6 +75,9 @@ OPERATORS = {
     ),
     "block tridiagonal": lambda: gx.psd(chain(18, 2)),
     "lineax tridiagonal": lambda: lx.TridiagonalLinearOperator(
+        jnp.linspace(3.0, 4.0, N), jnp.ones(N - 1), jnp.ones(N - 1)
+    ),
+    "general tridiagonal": lambda: lx.TridiagonalLinearOperator(
         jnp.linspace(3.0, 4.0, N), jnp.ones(N - 1), jnp.linspace(-1.0, 1.0, N - 1)
     ),
     "Schur blocks": arrow,

@@ -102,7 +102,7 @@ def covariances(draw):
     return (*covariance(draw, rng, n, draw(st.sampled_from([2, 3]))), rng.normal(size=n))
 
 
-@settings(max_examples=30, **SETTINGS)
+@settings(max_examples=40, **SETTINGS)
 @given(covariances())
 def test_any_nesting_matches_its_matrix(example):
     op, M, y = example
